@@ -10,6 +10,13 @@ from veilsearch.simulator import Link, Proxy
 
 def pytest_addoption(parser):
     parser.addoption("--seed", type=int, default=0, help="draw other samples, pivots and anchors")
+    parser.addoption("--slow", action="store_true", help="run the slow trials as well")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.hookimpl(wrapper=True)

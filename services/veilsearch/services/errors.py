@@ -34,6 +34,12 @@ class CannotStore(Refusal):
     status = "FAILED_PRECONDITION"
 
 
+class Damaged(CannotStore):
+    """What is stored for one collection cannot be read. The others are not affected."""
+
+    status = "DATA_LOSS"
+
+
 class CannotSolve(Refusal):
     """The solver's libraries are missing, or its worker died."""
 
