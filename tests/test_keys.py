@@ -1,14 +1,20 @@
+import base64
 import json
+import os
+import traceback
+from pathlib import Path
 
 import pytest
 
 from veilsearch.client import (
     AlreadyExists,
+    Client,
     IntegrityError,
     InvalidInput,
     Key,
     NotFound,
     PermissionDenied,
+    VeilsearchError,
     sealing,
 )
 from veilsearch.client.sealing import Kind, PageCipher
@@ -20,6 +26,49 @@ def test_a_key_file_is_private_and_never_overwritten(key, tmp_path):
     with pytest.raises(AlreadyExists):
         Key.generate().save(path)
     assert Key.load(path).slot("c") == key.slot("c")
+
+
+@pytest.mark.parametrize("passphrase", [None, "open sesame"])
+def test_a_key_goes_to_text_and_back(key, tmp_path, passphrase):
+    text = key.dumps(passphrase)
+    assert (
+        Key.loads(text, passphrase).slot("c")
+        == Key.loads(text.encode(), passphrase).slot("c")
+        == key.slot("c")
+    )
+    (tmp_path / "owner.key").write_text(text)
+    assert Key.load(tmp_path / "owner.key", passphrase).slot("c") == key.slot("c")
+
+
+@pytest.mark.parametrize(
+    "mangled",
+    [
+        str,
+        str.encode,
+        Path,
+        json.dumps,
+        lambda text: text[25:],
+        lambda text: text[:-9],
+        lambda text: text.replace('"', ""),
+        lambda text: base64.b64encode(text.encode()).decode(),
+    ],
+)
+def test_no_error_quotes_a_key(key, tmp_path, mangled):
+    given = mangled(key.dumps())
+    vault = tmp_path / "vault"
+    calls = [Key.load, lambda text: Key.loads(str(text)[:-1] + "x"), lambda text: Client(vault, text)]
+    for call in calls:
+        with pytest.raises(VeilsearchError) as caught:
+            call(given)
+        printed = "".join(traceback.format_exception(caught.value))
+        assert not any(str(given)[at : at + 16] in printed for at in range(60, len(str(given)) - 16))
+
+
+def test_a_saved_key_and_its_name_are_synced(key, tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    key.save(path := tmp_path / "owner.key")
+    assert synced == [path.stat().st_ino, tmp_path.stat().st_ino]
 
 
 def test_a_passphrase_locks_the_file(key, tmp_path):

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import unicodedata
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -10,12 +12,14 @@ from typing import Annotated, Any, Self
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from veilsearch.client import sealing
+from veilsearch.client import disk, sealing
 from veilsearch.client.errors import AlreadyExists, InvalidInput, NotFound, PermissionDenied
 from veilsearch.v1.limits import OWNER_BYTES
 
 FILE_FORMAT = 1
 MAX_FILE_BYTES = 16 << 10
+KEY_TEXT = re.compile(r"""veilsearch_key\W{0,3}:|["'{,]\s*(master|signing|search|locked)\W{0,3}:""")
+ENCODED_SECRET = re.compile(r"(?=\S*[a-z])(?=\S*[A-Z])(?=\S*\d)[\w+/=-]{43,}|[0-9a-fA-F]{64,}")
 
 Secret = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
 
@@ -61,48 +65,66 @@ class Key:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], passphrase: str | None = None) -> Self:
+        """Read a key file that `save` or `veilsearch keygen` wrote. A locked one needs its passphrase."""
+        if is_key_text(path):
+            raise InvalidInput("that is a key's text and not the path of its file; use Key.loads")
         try:
             with Path(path).open("rb") as source:
-                file = msgspec.convert(json.loads(source.read(MAX_FILE_BYTES)), _File)
-            if file.veilsearch_key != FILE_FORMAT:
-                raise InvalidInput(f"{path} has key format {file.veilsearch_key}; upgrade veilsearch")
-            secrets = file.secrets
-            if file.locked is not None:
-                if passphrase is None:
-                    raise PassphraseNeeded(f"{path} is protected by a passphrase; give it to open the key")
-                secrets = json.loads(sealing.unlock(file.locked, _normal(passphrase)))
-            return cls(msgspec.convert(secrets, _Owner | _Reader))
+                text = source.read(MAX_FILE_BYTES)
         except FileNotFoundError:
-            raise NotFound(f"there is no key file {path}; `veilsearch keygen` makes one") from None
+            raise NotFound(f"there is no key file {_shown(path)}; `veilsearch keygen` makes one") from None
         except OSError as error:
-            raise InvalidInput(f"cannot read the key file {path}: {error.strerror}") from None
-        except (msgspec.ValidationError, ValueError, RecursionError):
-            raise InvalidInput(f"{path} is not a veilsearch key file, or is damaged") from None
+            raise InvalidInput(f"cannot read the key file {_shown(path)}: {error.strerror}") from None
+        except (TypeError, ValueError):
+            raise InvalidInput("Key.load takes the path of a key file") from None
+        return cls._parse(text, passphrase, str(path))
 
-    def save(self, path: str | os.PathLike[str], passphrase: str | None = None) -> None:
-        """Write a file that only its owner can read. An existing file is never overwritten."""
+    @classmethod
+    def loads(cls, text: str | bytes, passphrase: str | None = None) -> Self:
+        """Read a key from the text of its file, as `dumps` gives it or a secret store holds it."""
+        if not isinstance(text, str | bytes):
+            raise InvalidInput("Key.loads takes a key's text; for a path, use Key.load")
+        return cls._parse(text.lstrip("\ufeff") if isinstance(text, str) else text, passphrase, "the text")
+
+    def dumps(self, passphrase: str | None = None) -> str:
+        """The key as one line of text, locked if a passphrase is given. Keep it as secret as a key file."""
         if passphrase is None:
             file = _File(FILE_FORMAT, secrets=self._material)
-        elif not passphrase:
+        elif not _normal(passphrase):
             raise InvalidInput("the passphrase is empty; give one, or leave it out for a plain key file")
         else:
             secrets = msgspec.json.encode(self._material)
             file = _File(FILE_FORMAT, locked=sealing.lock(secrets, _normal(passphrase)))
+        return msgspec.json.encode(file).decode()
+
+    def save(self, path: str | os.PathLike[str], passphrase: str | None = None) -> None:
+        """Write a file that only its owner can read, durably. An existing file is never overwritten."""
+        text = self.dumps(passphrase)
         try:
-            with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as target:
-                try:
-                    target.write(msgspec.json.encode(file) + b"\n")
-                    target.flush()
-                    os.fsync(target.fileno())
-                except OSError:
-                    Path(path).unlink()  # half a key would only block the next attempt
-                    raise
+            disk.create(Path(path), f"{text}\n".encode())
         except FileExistsError:
             raise AlreadyExists(
                 f"{path} exists, and a key file is never overwritten; pick a new name"
             ) from None
         except OSError as error:
-            raise InvalidInput(f"cannot write the key file {path}: {error.strerror}") from None
+            raise InvalidInput(f"cannot write the key file {_shown(path)}: {error.strerror}") from None
+        except (TypeError, ValueError):
+            raise InvalidInput("Key.save takes the path of a new file") from None
+
+    @classmethod
+    def _parse(cls, text: str | bytes, passphrase: str | None, source: str) -> Self:
+        # Raised outside the handler: the parsers' errors hold the text, and a traceback would keep them.
+        with suppress(msgspec.ValidationError, ValueError, RecursionError):
+            file = msgspec.convert(json.loads(text), _File)
+            if file.veilsearch_key != FILE_FORMAT:
+                raise InvalidInput(f"{source} has key format {file.veilsearch_key}; upgrade veilsearch")
+            secrets = file.secrets
+            if file.locked is not None:
+                if passphrase is None:
+                    raise PassphraseNeeded(f"{source} is protected by a passphrase; give it to open the key")
+                secrets = json.loads(sealing.unlock(file.locked, _normal(passphrase)))
+            return cls(msgspec.convert(secrets, _Owner | _Reader))
+        raise InvalidInput(f"{source} is not a veilsearch key, or is damaged")
 
     @property
     def reader_of(self) -> str | None:
@@ -158,6 +180,17 @@ class Key:
         self.require_owner()
         assert isinstance(self._material, _Owner)
         return Ed25519PrivateKey.from_private_bytes(self._material.signing)
+
+
+def is_key_text(value: object) -> bool:
+    """Whether a value is a key's own text, or some of it, and so must not be quoted in a message."""
+    text = os.fsdecode(value) if isinstance(value, str | bytes | os.PathLike) else ""
+    return bool(KEY_TEXT.search(text))
+
+
+def _shown(path: object) -> str:
+    """A path that names no file may be a key that was encoded once more, or a token."""
+    return ENCODED_SECRET.sub("…", str(path))
 
 
 def _normal(passphrase: object) -> str:
