@@ -1,4 +1,4 @@
-"""Real PostgreSQL and SeaweedFS servers on loopback, for tests and benchmarks. `.ci/backends` installs them.
+"""Real PostgreSQL, PgBouncer and SeaweedFS servers on loopback, which `.ci/backends` installs.
 
 with postgres() as database, seaweedfs() as s3:
     os.environ.update(s3.environment)
@@ -29,6 +29,7 @@ def program(name):
     folders = [
         *sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True),
         cache / "veilsearch/programs/bin",
+        "/usr/sbin",
     ]
     return shutil.which(name) or shutil.which(name, path=os.pathsep.join(map(str, folders)))
 
@@ -36,7 +37,7 @@ def program(name):
 def missing():
     """What is not installed."""
     libraries = [name for name in ("psycopg", "psycopg_pool", "obstore") if not find_spec(name)]
-    return libraries + [name for name in ("initdb", "weed") if not program(name)]
+    return libraries + [name for name in ("initdb", "pgbouncer", "weed") if not program(name)]
 
 
 def require():
@@ -51,6 +52,15 @@ def require():
 def free_ports(count):
     first = launcher.free_ports(count)
     return list(range(first, first + count))
+
+
+def _unprivileged(folder):
+    """Popen's arguments for a server that refuses to run as root. It is given the folder."""
+    if os.geteuid() != 0:
+        return {}
+    for path in (folder, *folder.iterdir()):
+        shutil.chown(path, "postgres", "postgres")
+    return {"user": "postgres", "group": "postgres", "extra_groups": []}
 
 
 class Server:
@@ -81,24 +91,8 @@ class Server:
             self.process.wait()
 
 
-class Postgres(Server):
-    stop_signal = signal.SIGQUIT  # which ends its children too, and leaves recovery to the next start
-
-    def __init__(self, folder):
-        super().__init__(folder)
-        [self.port], self.password = free_ports(1), secrets.token_hex(12)
-        self.data, password_file = folder / "data", folder / "password"
-        password_file.write_text(self.password)
-        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
-            self.identity = {"user": "postgres", "group": "postgres", "extra_groups": []}
-            for path in (folder, password_file):
-                shutil.chown(path, "postgres", "postgres")
-        initdb = Path(program("initdb")).resolve()
-        options = ["-U", "veilsearch", "-A", "scram-sha-256", "-E", "UTF8", "--locale=C", "--no-sync"]
-        command = [initdb, "-D", self.data, f"--pwfile={password_file}", *options]
-        subprocess.run(command, cwd=folder, check=True, capture_output=True, **self.identity)
-        self.command = [initdb.with_name("postgres"), "-D", self.data, "-c", "unix_socket_directories="]
-        self.command += ["-h", "127.0.0.1", "-p", str(self.port)]
+class SqlServer(Server):
+    """One that speaks PostgreSQL's protocol on `port`, and asks for `password`."""
 
     def url(self, database="postgres"):
         return f"postgresql://veilsearch:{self.password}@127.0.0.1:{self.port}/{database}"
@@ -118,6 +112,41 @@ class Postgres(Server):
         with suppress(psycopg.OperationalError), psycopg.connect(self.url(), connect_timeout=5):
             return True
         return False
+
+
+class Postgres(SqlServer):
+    stop_signal = signal.SIGQUIT  # which ends its children too, and leaves recovery to the next start
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        [self.port], self.password = free_ports(1), secrets.token_hex(12)
+        self.data, password_file = folder / "data", folder / "password"
+        password_file.write_text(self.password)
+        self.identity = _unprivileged(folder)
+        initdb = Path(program("initdb")).resolve()
+        options = ["-U", "veilsearch", "-A", "scram-sha-256", "-E", "UTF8", "--locale=C", "--no-sync"]
+        command = [initdb, "-D", self.data, f"--pwfile={password_file}", *options]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True, **self.identity)
+        self.command = [initdb.with_name("postgres"), "-D", self.data, "-c", "unix_socket_directories="]
+        self.command += ["-h", "127.0.0.1", "-p", str(self.port)]
+
+
+class PgBouncer(SqlServer):
+    """In transaction mode, with few server connections, which it hands out in turn."""
+
+    def __init__(self, folder, server):
+        super().__init__(folder)
+        [self.port], self.password, self.server = free_ports(1), server.password, server
+        (folder / "users").write_text(f'"veilsearch" "{self.password}"\n')
+        (folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={server.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = scram-sha-256\nauth_file = users\n"
+            "pool_mode = transaction\ndefault_pool_size = 4\nserver_round_robin = 1\n"
+            "max_client_conn = 500\nserver_login_retry = 1\nserver_idle_timeout = 5\n"
+        )
+        self.identity = _unprivileged(folder)
+        self.command = [program("pgbouncer"), "pgbouncer.ini"]
 
 
 class SeaweedFS(Server):
@@ -207,6 +236,11 @@ def _running(kind, *arguments):
 
 def postgres():
     return _running(Postgres)
+
+
+def pgbouncer(postgres_server):
+    """A pooler before that server. Its `url()` and `new_database()` give URLs that lead through it."""
+    return _running(PgBouncer, postgres_server)
 
 
 def seaweedfs(volumes=16):

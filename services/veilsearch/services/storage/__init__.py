@@ -16,6 +16,7 @@ from veilsearch.services.storage.base import (
     StoredHead,
     StoredRow,
     Unreachable,
+    Usage,
     Vanished,
     label_of,
 )
@@ -34,6 +35,7 @@ __all__ = [
     "StoredHead",
     "StoredRow",
     "Unreachable",
+    "Usage",
     "Vanished",
     "label_of",
     "open_storage",

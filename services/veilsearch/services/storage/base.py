@@ -37,6 +37,13 @@ class StoredHead(NamedTuple):
     signed: bytes  # a serialised SignedManifest
 
 
+class Usage(NamedTuple):
+    """What the storage holds, over all collections."""
+
+    stored_bytes: int  # including what waits for the sweep
+    sweep_backlog: int  # the retired pages and blobs that a sweep has yet to remove
+
+
 StoredRow = tuple[int, bytes, bytes, bytes]  # the number, address, key and tags of a Row
 
 
@@ -120,5 +127,11 @@ class Storage(Protocol):
 
     def load(self, slot: bytes, pieces: Iterable[Piece], *, replace: bool = False) -> None:
         """Store a dump, which appears whole or not at all. `replace` first erases what the slot holds."""
+
+    def check(self) -> None:
+        """Raise a Refusal if the storage cannot be used. Cheap enough for every health probe."""
+
+    def usage(self) -> Usage:
+        """Cheap enough for every scrape of the metrics."""
 
     def close(self) -> None: ...

@@ -12,7 +12,7 @@ from typing import Any
 from veilsearch.services.errors import CannotStore
 from veilsearch.services.storage import ledger
 from veilsearch.services.storage.backend import Backend
-from veilsearch.services.storage.base import BlobWriter, Retention
+from veilsearch.services.storage.base import BlobWriter, Retention, Usage
 from veilsearch.services.storage.databases import Databases, storage_errors, sync_folder
 from veilsearch.v1.chain import address_of
 
@@ -27,6 +27,7 @@ class EmbeddedStorage(Backend[Databases]):
 
     def __init__(self, root: Path, retention: Retention | None = None, *, mapped: bool = False) -> None:
         super().__init__(Databases(root, mapped=mapped), retention)
+        self._root = root
 
     def stored_pages(self, slot: bytes, addresses: Sequence[bytes]) -> Iterator[bytes]:
         if not self.ledgers.exists(slot):
@@ -76,6 +77,22 @@ class EmbeddedStorage(Backend[Databases]):
                     return file.read(length)
             except FileNotFoundError:
                 return b""
+
+    def check(self) -> None:
+        with storage_errors(), os.scandir(self._root):
+            pass
+
+    def usage(self) -> Usage:
+        stored_bytes = backlog = 0
+        for slot in self.slots():
+            with suppress(CannotStore), self.ledgers.connect(slot) as db:  # a damaged one is left out
+                [(database_bytes, blob_bytes, retired)] = db.run(
+                    "SELECT page_count * page_size, (SELECT coalesce(sum(size), 0) FROM blobs),"
+                    " (SELECT count(*) FROM retired) FROM pragma_page_count, pragma_page_size"
+                )
+                stored_bytes += database_bytes + blob_bytes
+                backlog += retired
+        return Usage(stored_bytes, backlog)
 
     def _select(self, slot: bytes, columns: str, table: str, addresses: Sequence[bytes]) -> list[Any]:
         """A list and not a cursor, which a slow client would keep open, holding up checkpoints."""

@@ -8,7 +8,7 @@ from uuid import UUID
 from veilsearch.services.errors import CannotStore
 from veilsearch.services.storage import ledger
 from veilsearch.services.storage.backend import Backend
-from veilsearch.services.storage.base import BlobWriter, Retention
+from veilsearch.services.storage.base import BlobWriter, Retention, Usage
 from veilsearch.services.storage.bucket import Bucket, Missing
 from veilsearch.services.storage.packs import Packs
 from veilsearch.services.storage.page_cache import PageCache
@@ -77,6 +77,23 @@ class ScaledStorage(Backend[Schemas]):
                 return b""  # it was swept meanwhile
             offset += wanted
         return b"".join(data)
+
+    def check(self) -> None:
+        with self.ledgers.catalogue() as db:
+            db.run("SELECT 1 FROM veilsearch.store")
+        self._bucket.get(f"{self.ledgers.name}/format", [(0, 1)])
+
+    def usage(self) -> Usage:
+        stored_bytes = backlog = 0
+        for slot in self.slots():
+            with self.ledgers.connect(slot) as db:
+                [(pack_bytes, blob_bytes, retired)] = db.run(
+                    "SELECT (SELECT sum(size) FROM packs), (SELECT sum(size) FROM blobs),"
+                    " (SELECT count(*) FROM retired)"
+                )
+            stored_bytes += int(pack_bytes or 0) + int(blob_bytes or 0)
+            backlog += retired
+        return Usage(stored_bytes, backlog)
 
     def close(self) -> None:
         self.cache.close()
