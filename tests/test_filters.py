@@ -1,7 +1,7 @@
 import pytest
 
 from veilsearch.client import InvalidInput
-from veilsearch.client.filters import compile_filter
+from veilsearch.client.filters import parse_filter
 
 RECORDS = {
     "a": {"n": 1, "site": "north", "tags": ["x", 1], "day": "2026-03-01"},
@@ -36,8 +36,8 @@ RECORDS = {
     ids=str,
 )
 def test_operators(where, expected):
-    passes = compile_filter(where)
-    assert "".join(id for id, metadata in RECORDS.items() if passes(metadata)) == expected
+    passes = parse_filter(where)
+    assert "".join(id for id, metadata in RECORDS.items() if passes.matches(metadata)) == expected
 
 
 @pytest.mark.parametrize(
@@ -56,4 +56,4 @@ def test_operators(where, expected):
 )
 def test_a_malformed_filter_is_refused(where):
     with pytest.raises(InvalidInput):
-        compile_filter(where)
+        parse_filter(where)

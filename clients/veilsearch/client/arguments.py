@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from veilsearch.client import documents, frames
+from veilsearch.client import frames
 from veilsearch.client.errors import InvalidInput
-from veilsearch.client.filters import Where, compile_filter
+from veilsearch.client.filters import Where, parse_filter
 from veilsearch.client.limits import MAX_ID_BYTES, MAX_K, MAX_NAME_BYTES
 from veilsearch.client.schemes.nearest import Goal
 
@@ -68,9 +68,7 @@ def goal(k: Any, radius: Any, where: Where | None) -> Goal:
     if k is not None and (isinstance(k, bool) or not isinstance(k, Integral) or not 1 <= int(k) <= MAX_K):
         raise InvalidInput(f"k must be a whole number from 1 to {MAX_K:,}")
     limit = int(k) if k is not None else DEFAULT_K if radius is None else None
-    predicate = compile_filter(where)
-    key = documents.encode(where, "the filter") if predicate else b""
-    return Goal(limit, math.inf if radius is None else float(radius), predicate, where_key=key)
+    return Goal(limit, math.inf if radius is None else float(radius), parse_filter(where))
 
 
 def _text(value: Any, max_bytes: int, *what: object) -> str:

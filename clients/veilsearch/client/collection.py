@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 from veilsearch.client import arguments, documents, downloading, frames, iterating, rotating, verifying
 from veilsearch.client.errors import InvalidInput, NotFound
-from veilsearch.client.filters import Where, compile_filter
+from veilsearch.client.filters import Where, parse_filter
 from veilsearch.client.images.album import Album
 from veilsearch.client.keys import Key
 from veilsearch.client.link.meter import Meter
@@ -71,7 +71,7 @@ class Collection:
 
     def delete(self, ids: Sequence[str] | None = None, where: Where | None = None) -> int:
         """Delete by id, by filter or by both at once, and return how many records went."""
-        checked, predicate = None if ids is None else arguments.ids(ids), compile_filter(where)
+        checked, predicate = None if ids is None else arguments.ids(ids), parse_filter(where)
         if predicate is None and (ids is None or where is not None):
             raise InvalidInput(
                 "delete needs ids or a filter that is not empty; to delete all, drop the collection"
@@ -136,7 +136,7 @@ class Collection:
 
     def iter_nearest(self, /, obj: Any, where: Where | None = None, **options: Any) -> Iterator[Hit]:
         """Every record, nearest first, fetched as it is needed. No id comes twice."""
-        predicate, prepare = compile_filter(where), self._queries([obj])
+        predicate, prepare = parse_filter(where), self._queries([obj])
 
         def search(view: View, goal: Goal) -> list[Hit]:
             reader = self._reader(view, options)
@@ -146,7 +146,7 @@ class Collection:
 
     def get(self, ids: Sequence[str] | None = None, where: Where | None = None) -> dict[str, Record]:
         """Records by id, by filter or by both, in the order asked for or by id. Missing ids are left out."""
-        checked, predicate = None if ids is None else arguments.ids(ids), compile_filter(where)
+        checked, predicate = None if ids is None else arguments.ids(ids), parse_filter(where)
 
         def read(view: View) -> dict[str, Record]:
             reader = self._reader(view)
@@ -161,7 +161,7 @@ class Collection:
 
     def count(self, where: Where | None = None) -> int:
         """How many records there are. With a filter, it reads them all."""
-        if (predicate := compile_filter(where)) is None:
+        if (predicate := parse_filter(where)) is None:
             return self._session.read(lambda view: view.snapshot.state.count)
         return self._session.read(lambda view: sum(map(len, self._reader(view).select(None, predicate))))
 

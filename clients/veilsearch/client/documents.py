@@ -1,7 +1,9 @@
 """Users' JSON, which is metadata and filters: checked against the limits, then encoded."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Container, Mapping, Set
+from datetime import UTC, date, datetime, time
 from typing import Any
 
 import msgspec
@@ -10,17 +12,24 @@ import numpy as np
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.limits import MAX_INTEGER_BITS, MAX_JSON_BYTES, MAX_JSON_DEPTH
 
+Moment = date | time | np.datetime64  # a datetime is a date, and pandas' Timestamp is a datetime
+
 # Made once, and with dict ahead of the slow check for a Mapping, since a load tests every value.
-_NUMPY, _LISTS, _MAPPINGS = (np.generic, np.ndarray), (list, tuple), (dict, Mapping)
+_LISTS, _MAPPINGS = (list, tuple), (dict, Mapping)
 _TOO_LARGE = f"is larger than {MAX_JSON_BYTES >> 10} KiB; large things belong in a payload"
+_MIDNIGHT, _IN_UTC = "T00:00:00", "+00:00"
+_ISO_TEXT = re.compile(r"(\d{4}-\d\d-\d\d)(?:(T\d\d:\d\d:\d\d(?:\.\d+)?)(?:\+00:00)?)?", re.ASCII)
 
 
-def encode(document: object, what: str) -> bytes:
-    """The stored form of a JSON object. An empty one takes no bytes."""
+def encode(document: object, what: str, *, sets_under: Container[str] = ()) -> bytes:
+    """The stored form of a JSON object. An empty one takes no bytes.
+
+    A set has no order to store, so it stands for a list only under the keys in `sets_under`.
+    """
     if not isinstance(document, _MAPPINGS):
         raise InvalidInput(f"{what} must be a dict, not {type(document).__name__}")
     try:
-        encoded = msgspec.json.encode(_plain(document, 1, [MAX_JSON_BYTES]))
+        encoded = msgspec.json.encode(_plain(document, 1, [MAX_JSON_BYTES], sets_under))
     except UnicodeEncodeError:
         raise InvalidInput(f"{what} holds text that is not valid Unicode") from None
     except ValueError as error:
@@ -35,7 +44,42 @@ def decode(encoded: bytes) -> dict[str, Any]:
     return document
 
 
-def _plain(value: object, depth: int, budget: list[int]) -> object:
+def iso_text(moment: Moment) -> str:
+    """A date, a time or both as ISO 8601 text, which is the same whichever library's type held it.
+
+    A datetime with a time zone is moved to UTC, so that the texts sort as the moments do.
+    The ValueError for one that has no such text reads on from a subject, such as "the metadata".
+    """
+    if moment != moment:
+        raise ValueError("holds NaT, a missing date; use None")
+    if isinstance(moment, np.datetime64):
+        if isinstance(native := moment.item(), date):
+            return native.isoformat()
+        if np.datetime_data(moment.dtype)[0] == "ns":  # finer than a datetime
+            whole = moment.astype("M8[us]")
+            return iso_text(whole) if whole == moment else str(moment)
+    else:
+        try:
+            if isinstance(moment, datetime) and moment.utcoffset() is not None:
+                moment = moment.astimezone(UTC)
+            if isinstance(moment, time) or 1 <= moment.year <= 9999:
+                return moment.isoformat()
+        except OverflowError:
+            pass
+    raise ValueError(
+        "holds a date outside the years 1 to 9999, or finer than nanoseconds; convert it to text"
+    )
+
+
+def spellings(text: str) -> list[str]:
+    """The texts that a filter takes as equal: a day is its midnight, and a time without a zone is in UTC."""
+    if not (match := _ISO_TEXT.fullmatch(text)):
+        return [text]
+    day, clock = match[1], match[2] or _MIDNIGHT
+    return [day] * (clock == _MIDNIGHT) + [day + clock, day + clock + _IN_UTC]
+
+
+def _plain(value: Any, depth: int, budget: list[int], sets_under: Container[str]) -> object:
     """A copy made of JSON's own types alone, so that what is read back equals what was stored."""
     budget[0] -= len(value) if isinstance(value, str) else 1
     if budget[0] < 0:
@@ -52,17 +96,34 @@ def _plain(value: object, depth: int, budget: list[int]) -> object:
         if not math.isfinite(value):
             raise ValueError("holds NaN or infinity, which JSON lacks; use None")
         return float(value)
-    if isinstance(value, _NUMPY) and not isinstance(listed := value.tolist(), _NUMPY):
-        return _plain(listed, depth, budget)
+    if not isinstance(value, _LISTS) and not isinstance(value, _MAPPINGS):
+        return _plain(_converted(value), depth, budget, sets_under)
     if depth > MAX_JSON_DEPTH:
         raise ValueError(f"is nested more than {MAX_JSON_DEPTH} levels deep")
     if isinstance(value, _LISTS):
-        return [_plain(item, depth + 1, budget) for item in value]
-    if not isinstance(value, _MAPPINGS):
-        raise ValueError(f"holds a {type(value).__name__}, which JSON lacks; convert it to text or a number")
+        return [_plain(item, depth + 1, budget, sets_under) for item in value]
     copy = {}
     for key, item in value.items():
         if not isinstance(key, str):
             raise ValueError("has a key that is not a string")
-        copy[str.__str__(key)] = _plain(item, depth + 1, budget)
+        if sets_under and key in sets_under and isinstance(item, Set):
+            item = list(item)
+        copy[str.__str__(key)] = _plain(item, depth + 1, budget, sets_under)
     return copy
+
+
+def _converted(value: Any) -> object:
+    """A value of a type that JSON lacks, one step nearer to JSON's own."""
+    if isinstance(value, Moment):
+        return iso_text(value)
+    if isinstance(value, np.ndarray | np.generic):
+        if value.dtype.kind in "Mm":  # tolist() would turn nanoseconds into bare integers
+            if isinstance(value, np.ndarray):
+                return list(value) if value.ndim else value[()]
+        elif not isinstance(listed := value.tolist(), np.ndarray | np.generic):
+            return listed
+    elif hasattr(value, "tolist"):
+        return value.tolist()
+    raise ValueError(
+        f"holds a {type(value).__name__}, which JSON lacks; convert it to text, a number or a list"
+    )

@@ -35,7 +35,8 @@ def of_hits(reader: Reader, query: Batch, goal: Goal) -> list[tuple[Hit, bytes |
     hits = [
         (distance, found)
         for distance, found in search.best
-        if distance <= goal.radius and (not goal.where or goal.where(documents.decode(found.metadata)))
+        if distance <= goal.radius
+        and (not goal.where or goal.where.matches(documents.decode(found.metadata)))
     ][: goal.k]
     payloads: dict[bytes, bytes | None] = {found.payload: None for _, found in hits}
     for pinned in sorted(found.payload for _, found in search.best if found.payload):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from veilsearch.client.errors import Unavailable
-from veilsearch.client.filters import Predicate
+from veilsearch.client.filters import Filter
 from veilsearch.client.reading import Reader
 from veilsearch.client.results import Hit, Record
 from veilsearch.client.schemes.nearest import Goal
@@ -21,7 +21,7 @@ FIRST_NEAREST, NEAREST_GROWTH = 16, 4
 
 
 def nearest_first(
-    session: Session, search: Callable[[View, Goal], list[Hit]], where: Predicate | None
+    session: Session, search: Callable[[View, Goal], list[Hit]], where: Filter | None
 ) -> Iterator[Hit]:
     """Search again for more hits whenever they run out. If the version expires, go on in the newest."""
 

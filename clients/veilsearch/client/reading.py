@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from veilsearch.client import documents, frames
-from veilsearch.client.filters import Predicate
+from veilsearch.client.filters import Filter
 from veilsearch.client.metrics import Batch, Label, infer_layout, open_space
 from veilsearch.client.results import Hit, Record
 from veilsearch.client.schemes import scheme_class
@@ -66,7 +66,7 @@ class Reader:
             yield list(batch), Shelf(self.snapshot.space.form, plaintexts)
             start, step = start + step, max(1, SCAN_BYTES * step // sum(map(len, plaintexts)))
 
-    def select(self, ids: list[str] | None, where: Predicate | None) -> Iterator[Records]:
+    def select(self, ids: list[str] | None, where: Filter | None) -> Iterator[Records]:
         """The records that have one of these ids, if any are given, and that pass the filter."""
         for records in (shelf.records() for _, shelf in self.scan()) if ids is None else [self.get(ids)]:
             yield records if where is None else records[_passing(records, where)]
@@ -97,5 +97,5 @@ class Reader:
         )
 
 
-def _passing(records: Records, where: Predicate) -> Batch:
-    return np.fromiter(map(where, map(documents.decode, records.metadata)), bool, len(records))
+def _passing(records: Records, where: Filter) -> Batch:
+    return np.fromiter(map(where.matcher(), records.metadata), bool, len(records))

@@ -6,7 +6,7 @@ from typing import Any
 
 from veilsearch.client import arguments, documents, frames
 from veilsearch.client.errors import InvalidInput, NotFound
-from veilsearch.client.filters import Predicate, Where, compile_filter
+from veilsearch.client.filters import Filter, Where, parse_filter
 from veilsearch.client.limits import MAX_ID_BYTES
 from veilsearch.client.metrics import infer_layout
 from veilsearch.client.metrics.forms import boxed
@@ -50,7 +50,7 @@ class Writer(Reader):
             places = self.view.run(self.scheme.build(self.draft, records))
             self.state.ids = self.view.run(self.id_map.updated(self.draft, places))
 
-    def delete(self, ids: list[str] | None, where: Predicate | None) -> int:
+    def delete(self, ids: list[str] | None, where: Filter | None) -> int:
         old = Records.join(self.select(ids, where))
         self.replace(old, Records.none())
         return len(old)
@@ -99,7 +99,7 @@ class Upsert:
             row: blobs.Source(payload, self._label(row))
             for row, payload in _given(payloads, "payloads", size)
         }
-        self._replaced = compile_filter(replace_where)
+        self._replaced = parse_filter(replace_where)
         if replace_where is not None and self._replaced is None:
             raise InvalidInput("replace_where is empty and would delete every other record; give a condition")
         self._uploaded: dict[bytes, dict[int, bytes]] = {}  # by epoch, since that decides their key

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from veilsearch.client import arguments
 from veilsearch.client.collection import Collection
 from veilsearch.client.errors import InvalidInput, NotFound
-from veilsearch.client.filters import Where, compile_filter
+from veilsearch.client.filters import Where, parse_filter
 from veilsearch.client.images.album import Album
 from veilsearch.client.keys import Key
 from veilsearch.client.link.meter import Meter
@@ -90,7 +90,7 @@ class ObliviousCollection(Collection):
         raise InvalidInput("oblivious has no reader keys, because every query writes; use another scheme")
 
     def count(self, where: Where | None = None) -> int:
-        if (predicate := compile_filter(where)) is None:
+        if (predicate := parse_filter(where)) is None:
             return self._unheld.count()
         return self._session.read(lambda view: ObliviousReader(view).count(predicate))
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from veilsearch.client.errors import IntegrityError, InvalidInput
-from veilsearch.client.filters import Predicate
+from veilsearch.client.filters import Filter
 from veilsearch.client.metrics import Batch
 from veilsearch.client.oblivious.holder import Holder
 from veilsearch.client.reading import Reader
@@ -48,7 +48,7 @@ class ObliviousReader(Reader):
             records = Records.join(self._read(oram, oram.finder.named(part)) for part in self._parts(wanted))
         return records[records.among(set(wanted))]
 
-    def select(self, ids: list[str] | None, where: Predicate | None) -> Iterator[Records]:
+    def select(self, ids: list[str] | None, where: Filter | None) -> Iterator[Records]:
         """It reads all before it returns, because the next operation moves the records."""
         self.check_filter(where)
         if ids is not None:
@@ -60,7 +60,7 @@ class ObliviousReader(Reader):
             return iter([self._everything[passing[[self._numbers[id] for id in self._everything.ids]]]])
         return iter([self._read(oram, part) for part in self._parts(numbers)])
 
-    def count(self, where: Predicate) -> int:
+    def count(self, where: Filter) -> int:
         self.check_filter(where)
         self.idle()
         return int(self.holder.oram.finder.passing(where).sum()) if self.holder.oram else 0
@@ -119,7 +119,7 @@ class ObliviousReader(Reader):
         self.view.confirm_fresh()
         return Verified(records, len(pages), 0)
 
-    def check_filter(self, where: Predicate | None) -> None:
+    def check_filter(self, where: Filter | None) -> None:
         if where is not None and not self.options.filters:
             raise InvalidInput(
                 "oblivious can filter only if the client holds all metadata; create the collection with"

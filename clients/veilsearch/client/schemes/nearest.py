@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from veilsearch.client import documents
-from veilsearch.client.filters import Predicate
+from veilsearch.client.filters import Filter
 from veilsearch.client.metrics import Batch, Matrix, Space
 from veilsearch.client.store.records import Rows, Shelf, Stored
 
@@ -18,9 +18,8 @@ SOLVED_AT_ONCE = 8  # costly distances, between two looks at γ
 class Goal:
     k: int | None  # None for no limit
     radius: float = math.inf
-    where: Predicate | None = None
+    where: Filter | None = None
     excluded: str | None = None  # the id of the record that is the query
-    where_key: bytes = b""  # if not empty, goals with the same key have the same filter
 
 
 class Nearest:
@@ -71,7 +70,7 @@ class Nearest:
             if k is not None and len(found) >= k and distance > found[-1][0]:
                 break  # only now, because a record that ties may have a smaller id
             record = shelf[row]
-            if record.id != excluded and (where is None or where(documents.decode(record.metadata))):
+            if record.id != excluded and (where is None or where.matches(documents.decode(record.metadata))):
                 found.append((distance, record))
         self.best = sorted(self.best + found, key=lambda hit: (hit[0], hit[1].id))[:k]
 

@@ -20,7 +20,7 @@ def offer_outsourced(nearest: Nearest, shelf: Shelf, disguise: type[Disguise]) -
     where, excluded = nearest.goal.where, nearest.goal.excluded
     bounds = emd.lower_bounds(nearest.query, shelf.objects, nearest.bound)
     passing = [
-        record.id != excluded and (where is None or where(documents.decode(record.metadata)))
+        record.id != excluded and (where is None or where.matches(documents.decode(record.metadata)))
         for record in shelf.records().rows()
     ]
     order = np.flatnonzero(passing)

@@ -1,15 +1,13 @@
 """Which record numbers an operation wants, worked out from the directory alone: by id, filter or vector."""
 
 from collections.abc import Iterable
-from functools import lru_cache
 from hashlib import blake2b
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from veilsearch.client import documents
-from veilsearch.client.filters import Predicate
+from veilsearch.client.filters import Filter
 from veilsearch.client.metrics import Batch
 from veilsearch.client.schemes.nearest import Goal
 from veilsearch.client.schemes.oblivious.directory import LIVE, Directory
@@ -19,7 +17,6 @@ from veilsearch.client.schemes.sketch.model import Coded, Model
 from veilsearch.client.schemes.sketch.ranking import NONE, Ranker, by_cell
 from veilsearch.client.store.records import Records
 
-VERDICTS_KEPT = 4096
 RECALL_FORGONE = 0.003  # for a shorter scan
 
 
@@ -36,7 +33,7 @@ class Sketch(NamedTuple):
 
 
 class _Eligible(NamedTuple):
-    where_key: bytes
+    where: Filter | None
     mask: NDArray[np.bool_]
     sizes: Integers  # by cell
 
@@ -69,12 +66,11 @@ class Finder:
         numbers: Integers = tagged[self._directory.status[tagged] == LIVE]
         return numbers
 
-    def passing(self, where: Predicate | None) -> NDArray[np.bool_]:
+    def passing(self, where: Filter | None) -> NDArray[np.bool_]:
         mask: NDArray[np.bool_] = self._directory.status == LIVE
         if where is not None:
             stored = self._directory.metadata[mask]
-            passes = lru_cache(VERDICTS_KEPT)(lambda document: where(documents.decode(document)))
-            mask[mask.copy()] = list(map(passes, stored.view(f"S{stored.shape[1]}")[:, 0].tolist()))
+            mask[mask.copy()] = list(map(where.matcher(), stored.view(f"S{stored.shape[1]}")[:, 0].tolist()))
         return mask
 
     def nearest(self, query: Batch, goal: Goal, growth: float) -> Integers:
@@ -101,8 +97,8 @@ class Finder:
 
     def _eligible_for(self, goal: Goal) -> _Eligible:
         known = self._eligible
-        if known is None or known.where_key != goal.where_key or (goal.where and not goal.where_key):
+        if known is None or known.where != goal.where:
             mask, cells = self.passing(goal.where), len(self._sketch.model.centroids) if self._sketch else 1
-            known = _Eligible(goal.where_key, mask, np.bincount(self._directory.cells[mask], minlength=cells))
-            self._eligible = known if goal.where_key or not goal.where else None
+            known = _Eligible(goal.where, mask, np.bincount(self._directory.cells[mask], minlength=cells))
+            self._eligible = known
         return known

@@ -3,13 +3,10 @@
 Every block's page is read whatever the filter, so which pages are read says nothing about it.
 """
 
-from functools import lru_cache
-
 import numpy as np
 from numpy.typing import NDArray
 
-from veilsearch.client import documents
-from veilsearch.client.filters import Predicate
+from veilsearch.client.filters import Filter
 from veilsearch.client.schemes.nearest import Goal
 from veilsearch.client.schemes.sketch.layout import SLOTS, Entry, decode_documents
 from veilsearch.client.schemes.sketch.resident import Eligible, Resident
@@ -17,12 +14,11 @@ from veilsearch.client.store.snapshot import Snapshot
 from veilsearch.client.store.steps import Steps
 
 FILTERS_KEPT = 32
-VERDICTS_KEPT = 4096
 
 
 def passing(snapshot: Snapshot, resident: Resident, everything: Eligible, goal: Goal) -> Steps[Eligible]:
     assert goal.where
-    directory, known = everything.directory, resident.filtered.get(goal.where_key)
+    directory, known = everything.directory, resident.filtered.get(goal.where)
     if known and known.directory.pages == directory.pages:
         return known
     bits = yield from _verdicts(snapshot, directory.entries, goal.where, known)
@@ -35,20 +31,16 @@ def passing(snapshot: Snapshot, resident: Resident, everything: Eligible, goal: 
     eligible = Eligible(
         directory, np.minimum(directory.per_cell(counts, len(shares)), shares), total, bits.ravel()
     )
-    if goal.where_key:  # a new dict, since other threads may be reading the old one
-        resident.filtered = dict([*resident.filtered.items(), (goal.where_key, eligible)][-FILTERS_KEPT:])
+    # A new dict, since other threads may be reading the old one.
+    resident.filtered = dict([*resident.filtered.items(), (goal.where, eligible)][-FILTERS_KEPT:])
     return eligible
 
 
 def _verdicts(
-    snapshot: Snapshot, entries: list[Entry], where: Predicate, known: Eligible | None
+    snapshot: Snapshot, entries: list[Entry], where: Filter, known: Eligible | None
 ) -> Steps[NDArray[np.uint8]]:
     """By block, a bit for each slot. `known`, the same filter in another version, spares most blocks."""
-
-    @lru_cache(VERDICTS_KEPT)
-    def passes(document: bytes | None) -> bool:
-        return document is not None and where(documents.decode(document))
-
+    passes = where.matcher()
     bits = np.full((len(entries), SLOTS // 8), 0xFF * passes(b""), np.uint8)
     unread = {number: entry.metadata for number, entry in enumerate(entries) if entry.metadata}
     if known and known.bits is not None:
@@ -58,5 +50,6 @@ def _verdicts(
             del unread[number]
     pages = yield from snapshot.index_plaintexts(list(unread.values()))
     for number, page in zip(unread, pages, strict=True):
-        bits[number] = np.packbits(list(map(passes, decode_documents(page))), bitorder="little")
+        verdicts = [metadata is not None and passes(metadata) for metadata in decode_documents(page)]
+        bits[number] = np.packbits(verdicts, bitorder="little")
     return bits

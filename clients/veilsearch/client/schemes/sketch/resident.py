@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from veilsearch.client.filters import Filter
 from veilsearch.client.schemes.sketch.calibration import Plan
 from veilsearch.client.schemes.sketch.layout import ADDRESS, SLOTS, Block, Directory, Root
 from veilsearch.client.schemes.sketch.model import Floats, Integers, Model
@@ -43,7 +44,7 @@ class Resident:
         self.model = Model.decode(model)
         self.ranker = Ranker(self.model)
         self.nbytes = self.ranker.nbytes(records) + records * ADDRESS.itemsize // root.page_records
-        self.filtered: dict[bytes, Eligible] = {}  # by filter, in the version that it last ran on
+        self.filtered: dict[Filter, Eligible] = {}  # by filter, in the version that it last ran on
         self._page_records, self._lock = root.page_records, threading.Lock()
         self._latest: Eligible | None = None
         self._directory = Directory((), [])
