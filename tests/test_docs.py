@@ -22,7 +22,7 @@ from veilsearch.services.launcher import free_ports
 
 INSTALL = "python3 -m venv "  # the README's lines, which `.ci/run` runs
 # Each has a test of its own, which unpacks all of its blocks, so a new one cannot go unrun.
-SERVING_PAGES = ("operations.md", "proxy.md", "storage.md")
+SERVING_PAGES = ("backups.md", "operations.md", "proxy.md", "storage.md")
 VECTORS = np.random.default_rng(0).normal(size=(60, 16)).astype(np.float32)
 IDS = [str(n) for n in range(len(VECTORS))]
 PHOTOS = [f"photos/{n}.jpg" for n in range(24)]
@@ -146,7 +146,7 @@ def test_proxy(tmp_path, services, key):
 
 
 def test_backup_restore_and_serving_from_postgresql_and_s3(tmp_path, key, s3):
-    serve, back_up, restore = blocks("storage.md")
+    [serve], (back_up, restore) = blocks("storage.md"), blocks("backups.md")
     key.save(tmp_path / "owner.key")
     with Client(tmp_path / "data", key) as client, backends.postgres() as postgres:
         words = stored_words(client)

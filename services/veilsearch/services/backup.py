@@ -1,4 +1,4 @@
-"""Backup files: the ciphertext of every collection, made and restored with no key. See docs/storage.md."""
+"""Backup files: the ciphertext of every collection, made and restored with no key. See docs/backups.md."""
 
 import os
 import struct
