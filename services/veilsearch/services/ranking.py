@@ -20,7 +20,7 @@ ROWS_PER_BLOCK = 1 << 16  # a block's scratch arrays stay in the processor's cac
 
 
 @dataclass(frozen=True)
-class Table:
+class ServerTable:
     """Rows are in the order of their numbers, which breaks ties alike on every replica."""
 
     numbers: NDArray[np.int64]

@@ -50,7 +50,7 @@ async def _index(server: grpc.aio.Server, settings: Settings) -> AsyncIterator[s
     from veilsearch.services import tables
     from veilsearch.services.servicers import IndexServicer
 
-    tables.cache.limit_bytes = settings.table_cache_bytes
+    tables.cache.resize(settings.table_cache_bytes)
     with _storing(settings, on_purge=tables.cache.forget) as (storage, writers):
         add_IndexServiceServicer_to_server(IndexServicer(storage, writers), server)
         sweeper = asyncio.create_task(_sweep(storage, writers, settings.grace_s))

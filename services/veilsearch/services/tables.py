@@ -1,14 +1,14 @@
 """Answers lookups in server tables, which it keeps in a bounded cache that any replica can fill alike."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 
 from veilsearch.services.errors import BadRequest
-from veilsearch.services.ranking import Table
+from veilsearch.services.ranking import ServerTable
 from veilsearch.services.settings import Settings
 from veilsearch.services.shares import Hold
 from veilsearch.services.storage import Storage
@@ -21,26 +21,30 @@ FOUND_ROW_BYTES, ROW_COPIES = 128, 4  # what an answer takes while it is made
 LAST_SEQUENCE = 2**63 - 1  # that a database can hold
 
 
-class _Loaded(NamedTuple):
+class _Cached(NamedTuple):
     sequence: int
     link: list[bytes]  # names the commit, and so its whole history: a restored backup cannot match by chance
-    table: Table
+    table: ServerTable
 
 
 class TableCache:
-    """The newest table asked for in each slot. The one in use is kept even if it alone passes the limit."""
+    """The newest table asked for in each slot."""
 
     def __init__(self, limit_bytes: int) -> None:
-        self.limit_bytes, self._bytes = limit_bytes, 0
-        self._loaded: OrderedDict[bytes, _Loaded] = OrderedDict()
         self._lock = threading.Lock()
         self._loading = [threading.Lock() for _ in range(LOADS_AT_ONCE)]
+        self.resize(limit_bytes)
 
-    def table(self, storage: Storage, slot: bytes, sequence: int) -> Table | None:
+    def resize(self, limit_bytes: int) -> None:
+        """Start empty. A table that alone passes the limit is kept in place of all the others."""
+        limit = max(limit_bytes, 1)
+        self._tables = LRUCache[bytes, _Cached](limit, lambda cached: min(cached.table.nbytes + 1, limit))
+
+    def table(self, storage: Storage, slot: bytes, sequence: int) -> ServerTable | None:
         """None if that version does not exist, or has lost rows to the sweep."""
         if not 0 < sequence <= LAST_SEQUENCE or not (link := storage.links(slot, sequence - 1, sequence)):
             return None
-        if (old := self._recall(slot)) and (old.sequence, old.link) == (sequence, link):
+        if (old := self._get(slot)) and (old.sequence, old.link) == (sequence, link):
             return old.table
         # Otherwise every query that finds the cache cold would hold a copy of the rows at once.
         with self._loading[hash(slot) % LOADS_AT_ONCE]:
@@ -48,40 +52,28 @@ class TableCache:
 
     def forget(self, slot: bytes) -> None:
         with self._lock:
-            self._drop(slot)
+            self._tables.pop(slot, None)
 
-    def _recall(self, slot: bytes) -> _Loaded | None:
+    def _get(self, slot: bytes) -> _Cached | None:
         with self._lock:
-            if loaded := self._loaded.get(slot):
-                self._loaded.move_to_end(slot)
-            return loaded
+            return self._tables.get(slot)
 
-    def _load(self, storage: Storage, slot: bytes, sequence: int, link: list[bytes]) -> Table | None:
-        if (old := self._recall(slot)) and (old.sequence, old.link) == (sequence, link):
+    def _load(self, storage: Storage, slot: bytes, sequence: int, link: list[bytes]) -> ServerTable | None:
+        if (old := self._get(slot)) and (old.sequence, old.link) == (sequence, link):
             return old.table
         if old and old.link != storage.links(slot, old.sequence - 1, old.sequence):
             old = None
         if old and old.sequence < sequence and (changes := storage.rows(slot, old.sequence, sequence)):
-            table = old.table.changed(changes.retired, Table.of(changes.born))
+            table = old.table.changed(changes.retired, ServerTable.of(changes.born))
         elif changes := storage.rows(slot, 0, sequence):
-            table = Table.of(changes.born)
+            table = ServerTable.of(changes.born)
         else:
             return None
         if not old or old.sequence < sequence:
-            self._keep(slot, _Loaded(sequence, link, table))
+            with self._lock:
+                self._tables.pop(slot, None)  # or the cache would make room for both versions
+                self._tables[slot] = _Cached(sequence, link, table)
         return table
-
-    def _keep(self, slot: bytes, loaded: _Loaded) -> None:
-        with self._lock:
-            self._drop(slot)
-            self._bytes += loaded.table.nbytes
-            while self._bytes > self.limit_bytes and self._loaded:
-                self._drop(next(iter(self._loaded)))
-            self._loaded[slot] = loaded
-
-    def _drop(self, slot: bytes) -> None:
-        if loaded := self._loaded.pop(slot, None):
-            self._bytes -= loaded.table.nbytes
 
 
 # One for the process, since a link names a table wherever it is stored.
@@ -109,7 +101,7 @@ def look_up(
     return answers.SerializeToString(), addresses
 
 
-def _find(table: Table, lookup: Lookup) -> tuple[Positions, list[int]]:
+def _find(table: ServerTable, lookup: Lookup) -> tuple[Positions, list[int]]:
     match lookup.WhichOneof("kind"):
         case "cells":
             return table.cells(lookup.cells.tags, lookup.limit)
