@@ -1,6 +1,5 @@
 """`veilsearch serve`."""
 
-import os
 import signal
 from contextlib import suppress
 from dataclasses import dataclass
@@ -70,7 +69,8 @@ def serve(
     if service != "lp" and not (flags.data or flags.database or flags.objects):
         raise InvalidInput("give a folder with --data, or PostgreSQL and S3 with --database and --objects")
     given: dict[str, Any] = {
-        name: os.fspath(value) if isinstance(value, Path) else value for name, value in vars(flags).items()
+        name: str(value) if isinstance(value, Path | StrEnum) else value
+        for name, value in vars(flags).items()
     }
     if service:
         import asyncio
@@ -79,7 +79,7 @@ def serve(
 
         settings = Settings(**given)
         asyncio.run(
-            server.serve(service, settings, lambda _: note(f"{service} at {settings.address(service)}"))
+            server.serve(service, settings, lambda: note(f"{service} at {settings.address(service)}"))
         )
         return
     from veilsearch.services.launcher import Services

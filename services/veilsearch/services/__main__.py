@@ -1,29 +1,17 @@
-"""A service as the launcher's child. Its settings come on stdin, and it stops when stdin closes.
-
-The pipe closes however the launcher ends, SIGKILL included, so no service is ever orphaned.
-"""
+"""A service as the launcher's child. It is sent its settings, and replies once it serves."""
 
 import asyncio
-import json
+import os
+import signal
 import sys
 
+from veilsearch.services.children import listen, reply
 from veilsearch.services.server import serve
-from veilsearch.services.settings import Settings
-
-
-def _ready(stop: asyncio.Event) -> None:
-    asyncio.get_running_loop().add_reader(sys.stdin, lambda: _orphaned(stop))
-    print("ready", flush=True)
-
-
-def _orphaned(stop: asyncio.Event) -> None:
-    asyncio.get_running_loop().remove_reader(sys.stdin)
-    stop.set()
-
 
 if __name__ == "__main__":
+    settings = listen(on_orphaned=lambda: os.kill(os.getpid(), signal.SIGTERM)).get()
     try:
-        asyncio.run(serve(sys.argv[1], Settings(**json.loads(sys.stdin.readline())), _ready))
+        asyncio.run(serve(sys.argv[1], settings, on_ready=lambda: reply("ready")))
     except OSError as error:
-        print(error, flush=True)
+        reply(error)
         sys.exit(1)

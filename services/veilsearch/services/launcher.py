@@ -1,17 +1,15 @@
 """Starts the services as processes, restarts one that dies, and stops them all."""
 
-import json
 import logging
 import os
 import random
 import socket
-import subprocess
-import sys
 import threading
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, Self
 
+from veilsearch.services.children import Child
 from veilsearch.services.settings import DRAIN_S, PORT_OFFSETS, PORTS, CannotServe, Settings
 
 log = logging.getLogger("veilsearch.services")
@@ -30,7 +28,7 @@ class Services:
         given = {"data": data, "port": port, **settings}
         paths = {name: os.fspath(value) for name, value in given.items() if isinstance(value, os.PathLike)}
         self.settings = Settings(**given | paths)
-        self._children: dict[str, subprocess.Popen[str]] = {}
+        self._children: dict[str, Child] = {}
         self._stopping = threading.Event()
         self._supervisor = threading.Thread(target=self._supervise, name="supervisor", daemon=True)
 
@@ -66,23 +64,15 @@ class Services:
         self._stop_children()
 
     def _spawn(self, service: str) -> None:
-        child = self._children[service] = subprocess.Popen(
-            # -P: a folder called veilsearch in the working directory must not stand in for the package.
-            [sys.executable, "-P", "-m", "veilsearch.services", service],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env={"GRPC_VERBOSITY": "NONE", **os.environ},
-            start_new_session=True,  # Ctrl-C reaches the launcher alone, which then stops them in order
-        )
-        # On a pipe, since anyone on the machine can read a command line.
-        print(json.dumps(asdict(self.settings)), file=child.stdin, flush=True)
+        environment = {"GRPC_VERBOSITY": "NONE", **os.environ}
+        self._children[service] = Child("-m", "veilsearch.services", service, env=environment)
+        self._children[service].send(self.settings)
 
     def _await_ready(self, service: str) -> None:
-        output = self._children[service].stdout
-        assert output
-        if (line := output.readline().strip()) != "ready":
-            raise CannotServe(f"the {service} service did not start: {line or 'it exited'}")
+        try:
+            self._children[service].receive()
+        except OSError as error:
+            raise CannotServe(f"the {service} service did not start: {error}") from None
 
     def _supervise(self) -> None:
         while not self._stopping.wait(POLL_S):
@@ -90,7 +80,7 @@ class Services:
                 if child.poll() is None:
                     continue
                 log.warning("the %s service exited with code %s; restarting it", service, child.returncode)
-                _reap(child)
+                child.stop()
                 try:
                     self._spawn(service)
                     self._await_ready(service)
@@ -102,15 +92,7 @@ class Services:
         for child in self._children.values():
             child.terminate()
         for child in self._children.values():
-            _reap(child)
-
-
-def _reap(child: subprocess.Popen[str]) -> None:
-    try:
-        child.communicate(timeout=STOP_TIMEOUT_S)
-    except subprocess.TimeoutExpired:
-        child.kill()
-        child.communicate()
+            child.stop(STOP_TIMEOUT_S)
 
 
 def free_ports(count: int = PORTS) -> int:

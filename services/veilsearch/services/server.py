@@ -69,12 +69,12 @@ async def _blobs(server: grpc.aio.Server, settings: Settings) -> AsyncIterator[s
 
 @asynccontextmanager
 async def _lp(server: grpc.aio.Server, settings: Settings) -> AsyncIterator[str]:
-    from veilsearch.services.solver import Pool, SolverServicer
+    from veilsearch.services.solver import SolverServicer, WorkerPool
 
-    pool = Pool(settings.solver_workers, settings.solve_limit_s)
+    pool = WorkerPool(settings.solver_workers, settings.solve_limit_s)
     add_LPSolverServiceServicer_to_server(SolverServicer(pool), server)
     yield "veilsearch.v1.LPSolverService"
-    await pool.close()
+    pool.close()
 
 
 SERVICES = {"index": _index, "blobs": _blobs, "lp": _lp}
@@ -94,8 +94,8 @@ def _storing(settings: Settings, **hooks: Any) -> Iterator[tuple["Storage", Exec
         yield storage, writers
 
 
-async def serve(service: str, settings: Settings, on_ready: Callable[[asyncio.Event], None]) -> None:
-    """Serve until SIGINT or SIGTERM, or until the event that `on_ready` receives is set."""
+async def serve(service: str, settings: Settings, on_ready: Callable[[], None]) -> None:
+    """Serve until SIGINT or SIGTERM."""
     monitoring.log_to_stderr(service, settings.log_level)
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     loop.set_default_executor(ThreadPoolExecutor(READER_THREADS, "reader"))
@@ -115,7 +115,7 @@ async def serve(service: str, settings: Settings, on_ready: Callable[[asyncio.Ev
         _listen(server, settings.address(service), credentials)
         with monitoring.exporting(service, settings, credentials):
             await server.start()
-            on_ready(stop)
+            on_ready()
             await stop.wait()
             await checks.enter_graceful_shutdown()
             await _stop(server, gate)

@@ -6,17 +6,14 @@ are processes because only killing one reliably ends a solve that is out of time
 
 import asyncio
 import os
-import sys
-from asyncio.subprocess import PIPE, Process
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from grpc.aio import ServicerContext
 
-from veilsearch.services import solver_worker
+from veilsearch.services.children import Child
 from veilsearch.services.errors import CannotSolve, TooSlow
-from veilsearch.services.solver_worker import HEADER, OK, REFUSALS
 from veilsearch.v1.solver_pb2 import SolveReply, SolveRequest
 from veilsearch.v1.solver_pb2_grpc import LPSolverServiceServicer
 
@@ -28,74 +25,52 @@ WORKER_ENVIRONMENT = {
 }
 
 
-class Pool:
+class WorkerPool:
     def __init__(self, workers: int | None, time_limit_s: float) -> None:
         self.size, self._time_limit_s = workers or os.cpu_count() or 1, time_limit_s
-        self._turns = asyncio.Semaphore(self.size)
-        self._idle: list[Process] = []
+        self._turns, self._waiters = asyncio.Semaphore(self.size), ThreadPoolExecutor(self.size, "waiter")
+        self._idle: list[Child] = []
 
     async def solve(self, request: SolveRequest) -> SolveReply:
         async with self._turns:
             worker = await self._worker()
-            assert worker.stdin
-            body = request.SerializeToString()
-            worker.stdin.write(HEADER.pack(OK, len(body)) + body)
-            status, reply = await _next_frame(worker, self._time_limit_s)
-            self._idle.append(worker)
-        if status != OK:
-            raise REFUSALS[status](reply.decode())
-        return SolveReply.FromString(reply)
+            try:
+                reply: SolveReply = await self._wait(worker, lambda: worker.ask(request), self._time_limit_s)
+                return reply
+            finally:
+                self._idle.append(worker)
 
-    async def close(self) -> None:
+    def close(self) -> None:
         while self._idle:
-            await _end(self._idle.pop())
+            self._idle.pop().stop()
 
-    async def _worker(self) -> Process:
+    async def _worker(self) -> Child:
         while self._idle:
-            if (worker := self._idle.pop()).returncode is None:
+            if (worker := self._idle.pop()).poll() is None:
                 return worker
-        arguments = ["-P", "-m", solver_worker.__name__, str(self._time_limit_s)]
-        worker = await asyncio.create_subprocess_exec(
-            sys.executable,
-            *arguments,
-            stdin=PIPE,
-            stdout=PIPE,
-            env=os.environ | WORKER_ENVIRONMENT,
-            start_new_session=True,  # Ctrl-C reaches the service alone, which then ends its workers
-        )
-        status, text = await _next_frame(worker, START_TIMEOUT_S)
-        if status != OK:
-            await _end(worker)
-            raise REFUSALS[status](text.decode())
+        arguments = "-m", "veilsearch.services.solver_worker", str(self._time_limit_s)
+        worker = Child(*arguments, env=os.environ | WORKER_ENVIRONMENT)
+        await self._wait(worker, worker.receive, START_TIMEOUT_S)
         return worker
 
-
-async def _next_frame(worker: Process, timeout_s: float) -> tuple[int, bytes]:
-    """A worker that does not deliver one is ended, also when it is the client that has left."""
-    assert worker.stdout
-    try:
-        async with asyncio.timeout(timeout_s):
-            status, length = HEADER.unpack(await worker.stdout.readexactly(HEADER.size))
-            return status, await worker.stdout.readexactly(length)
-    except BaseException as error:
-        await _end(worker)
-        if isinstance(error, TimeoutError):
+    async def _wait(self, worker: Child, exchange: Callable[[], Any], timeout_s: float) -> Any:
+        """A worker that does not answer is killed, also when it is the client that has left."""
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(self._waiters.submit(exchange)), timeout_s)
+        except ChildProcessError:
+            raise CannotSolve("a worker of the solver died; try again") from None
+        except TimeoutError:
+            worker.stop()
             raise TooSlow(
                 f"the problems were not solved within {timeout_s:g} s; solve them locally"
             ) from None
-        if isinstance(error, asyncio.IncompleteReadError):
-            raise CannotSolve("a worker of the solver died; try again") from None
-        raise
-
-
-async def _end(worker: Process) -> None:
-    with suppress(ProcessLookupError):
-        worker.kill()
-    await worker.communicate()
+        except (CannotSolve, asyncio.CancelledError):
+            worker.stop()
+            raise
 
 
 class SolverServicer(LPSolverServiceServicer):
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: WorkerPool) -> None:
         self._pool = pool
 
     async def Solve(

@@ -4,22 +4,18 @@ The bytes never pass through the caller's process, so forwarding does not compet
 """
 
 import itertools
-import json
-import subprocess
-import sys
 import threading
 import weakref
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any, Self
 
 from veilsearch.client.errors import InvalidInput, Unavailable
+from veilsearch.services.children import Child
 from veilsearch.services.settings import join_address
 from veilsearch.simulator.link import Link
 from veilsearch.simulator.ports import bind_listeners, split_address
 
-RELAY = Path(__file__).with_name("relay.py")
 UNSHAPED = Link()
 
 
@@ -56,16 +52,9 @@ class Proxy:
             listeners = [stack.enter_context(s) for s in bind_listeners(host, listen, ports, destination)]
             ip, port = listeners[0].getsockname()[:2]
             fds = [listener.fileno() for listener in listeners]
-            # The relay exits when its stdin closes, so it ends with us even if we are killed. It has its own
-            # session so that Ctrl-C reaches only us, and we can still read the counters.
-            self._relay = subprocess.Popen(
-                [sys.executable, "-I", "-S", RELAY, json.dumps([*destination, fds])],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                pass_fds=fds,
-                start_new_session=True,
-            )
-        self._stop = weakref.finalize(self, _stop, self._relay)
+            self._relay = Child("-m", "veilsearch.simulator.relay", pass_fds=fds)
+        self._stop = weakref.finalize(self, self._relay.stop)
+        self._relay.send((*destination, fds))
         self.port: int = port
         self.address = join_address(ip, port)
         try:
@@ -118,22 +107,13 @@ class Proxy:
         self.close()
 
     def _command(self, name: str, **arguments: object) -> Any:
-        assert self._relay.stdin and self._relay.stdout
-        with self._lock, suppress(BrokenPipeError):
+        with self._lock:
             if not self._stop.alive:
                 raise Unavailable("the proxy is closed; start a new one")
-            serial = next(self._serials)
-            self._relay.stdin.write(json.dumps([serial, name, arguments]).encode() + b"\n")
-            self._relay.stdin.flush()
-            for line in self._relay.stdout:
-                answered, result = json.loads(line)
-                if answered == serial:  # an earlier one is the reply to a call that Ctrl-C interrupted
-                    return result
-        raise Unavailable(f"the proxy's process ended with status {self._relay.wait()}; start a new proxy")
-
-
-def _stop(relay: "subprocess.Popen[bytes]") -> None:
-    # Closing stdin would not do: a fork of the caller may hold it open. The relay has nothing to save.
-    relay.kill()
-    with suppress(BrokenPipeError), relay:  # leaving the block closes its pipes
-        relay.wait()
+            try:
+                answered, result = self._relay.ask((serial := next(self._serials), name, arguments))
+                while answered != serial:  # it is the reply to a call that Ctrl-C interrupted
+                    answered, result = self._relay.receive()
+            except ChildProcessError as error:
+                raise Unavailable(f"the proxy's process {error}; start a new proxy") from None
+            return result

@@ -1,25 +1,22 @@
-"""The proxy's child process: it forwards and shapes bytes, and takes commands on stdin until that closes.
+"""The proxy's child process: it forwards and shapes bytes, and takes commands from its parent.
 
-It runs as a script and imports only the standard library, so that it starts fast. A chunk is stamped on
-arrival with the time at which its last byte would reach the far end of the link, and is released then. Many
-chunks are in flight at once, so delay does not cap throughput.
+A chunk is stamped on arrival with the time at which its last byte would reach the far end of the link, and is
+released then. Many chunks are in flight at once, so delay does not cap throughput.
 """
 
 import asyncio
-import json
 import math
-import os
 import random
 import select
 import selectors
 import socket
 import struct
-import sys
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import cast
+
+from veilsearch.services.children import listen, reply
 
 MIN_CHUNK_BYTES = 1460
 MAX_CHUNK_BYTES = 256 * 1024
@@ -232,14 +229,12 @@ class Relay:
         return self._up.delivered_bytes, self._down.delivered_bytes
 
 
-async def serve(host: str, first_port: int, listener_fds: list[int]) -> None:
-    loop = asyncio.get_running_loop()
-    relay = Relay()
-    commands = asyncio.StreamReader()
-    await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(commands), sys.stdin)
+async def serve() -> None:
+    loop, relay, commands = asyncio.get_running_loop(), Relay(), listen()
+    host, first_port, listener_fds = commands.get()
     listeners = [socket.socket(fileno=fd) for fd in listener_fds]
-    while line := await commands.readline():
-        serial, name, arguments = json.loads(line)
+    while True:
+        serial, name, arguments = await asyncio.to_thread(commands.get)
         await asyncio.sleep(0)  # take in the connections that were made before the command
         result = getattr(relay, name)(**arguments)
         # Accept only after the first command, which shapes the link.
@@ -247,10 +242,9 @@ async def serve(host: str, first_port: int, listener_fds: list[int]) -> None:
             accept = partial(relay.accept, host, first_port + len(listeners) - 1)
             await loop.create_server(accept, sock=listeners.pop(), backlog=socket.SOMAXCONN)
         await asyncio.sleep(0)  # close the sockets that the command reset
-        with suppress(BrokenPipeError):  # the parent died, and stdin is about to say so
-            os.write(sys.stdout.fileno(), json.dumps([serial, result]).encode() + b"\n")
+        reply((serial, result))
 
 
 if __name__ == "__main__":
     with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(PreciseSelector())) as runner:
-        runner.run(serve(*json.loads(sys.argv[1])))
+        runner.run(serve())
