@@ -111,7 +111,7 @@ def test_a_vanished_store_is_no_slip_of_the_hand(monkeypatch):
     shutil.rmtree("vault")
     with pytest.raises(IntegrityError):
         run("list")
-    run("accept")
+    run("accept", "--all")
     assert "holds 3" in run(*add)
 
 
@@ -158,7 +158,7 @@ def test_upkeep():
     assert "is warm" in run("warm", "c")
     assert run("delete", "c", "001", "absent") == "deleted 1 record\n"
     run("compact", "c")
-    run("accept")
+    run("accept", "--all")
     assert "sound: 2 records" in run("verify", "c")
     run("drop", "c")
     assert run("list", "--json") == ""

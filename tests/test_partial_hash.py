@@ -57,18 +57,18 @@ class Seen:
 
 @pytest.fixture
 def seen(monkeypatch):
-    seen, read, get_blob = Seen(), Driver.read, Driver.get_blob
+    seen, read, get_blobs = Seen(), Driver.read, Driver.get_blobs
 
     def noting_read(driver, requests, meter):
         seen.requests += requests
         return read(driver, requests, meter)
 
     def noting_blob(driver, request):
-        seen.blobs.append(request)
-        return get_blob(driver, request)
+        seen.blobs += dict.fromkeys(span.address for span in request.ranges)
+        return get_blobs(driver, request)
 
     monkeypatch.setattr(Driver, "read", noting_read)
-    monkeypatch.setattr(Driver, "get_blob", noting_blob)
+    monkeypatch.setattr(Driver, "get_blobs", noting_blob)
     return seen
 
 

@@ -197,7 +197,7 @@ def test_a_fork_is_refused(key, tmp_path, commits_on_the_fork):
         client.create_collection("c", "l1")
     shutil.copytree(vault, fork)
     for folder, commits in ((vault, 1), (fork, commits_on_the_fork)):
-        with Client(folder, key) as client:
+        with Client(folder, key, state_dir=None if folder == vault else tmp_path / "other") as client:
             for _ in range(commits):
                 client.collection("c").upsert(None, [[1]])
     shutil.rmtree(vault)
@@ -209,7 +209,7 @@ def test_a_fork_is_refused(key, tmp_path, commits_on_the_fork):
     with Client(vault, key) as client:
         with pytest.raises(IntegrityError, match="history differs"):
             client.collection("c")
-        client.accept()
+        client.accept(all=True)
         assert client.collection("c").count() == commits_on_the_fork
 
 

@@ -1,6 +1,7 @@
 """The services as processes, and the requests that they refuse."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,7 +18,9 @@ from veilsearch.services import Services
 from veilsearch.services.launcher import free_ports
 from veilsearch.services.settings import CannotServe
 from veilsearch.v1 import chain
-from veilsearch.v1.index_pb2 import Held, ListRequest, ReadRequest, WriteRequest
+from veilsearch.v1.blobs_pb2 import PutRequest
+from veilsearch.v1.blobs_pb2_grpc import BlobStoreStub
+from veilsearch.v1.index_pb2 import DropRequest, Held, ListRequest, ReadRequest, WriteRequest
 from veilsearch.v1.index_pb2_grpc import IndexServiceStub
 from veilsearch.v1.manifest_pb2 import Manifest
 from waiting import eventually, is_running
@@ -102,7 +105,8 @@ def test_a_commit_needs_the_owners_signature_on_everything(client, key, stub):
 
     def commit(signer, added=b"", **request):
         changes = chain.changes_hash(added, b"")
-        manifest = Manifest(slot=slot, write_id=os.urandom(16), dropped=True, changes_hash=changes)
+        manifest = Manifest(slot=slot, write_id=os.urandom(16), rebuilt=True, changes_hash=changes)
+        request.setdefault("permit", key.sign(chain.PERMIT_CONTEXT + slot + manifest.write_id))
         return WriteRequest(
             slot=slot, added=added, commit=manifests.sign(signer, manifest, version), **request
         )
@@ -110,18 +114,55 @@ def test_a_commit_needs_the_owners_signature_on_everything(client, key, stub):
     assert "PERMISSION_DENIED: the commit is not signed" in refusal(stub.Write, commit(Key.generate()))
     assert "PERMISSION_DENIED: the lists" in refusal(stub.Write, commit(key, retired=bytes(16)))
     assert "FAILED_PRECONDITION: an upload is missing" in refusal(stub.Write, commit(key, added=bytes(16)))
+    assert "PERMISSION_DENIED: the write has no permit" in refusal(stub.Write, commit(key, permit=b""))
     assert head_of(stub, slot)[1] == version
     assert collection.verify().records == 1
 
 
-def test_a_recorded_drop_cannot_be_replayed(client, key, stub):
+def test_only_the_owner_uploads_to_a_slot(services, client, key, stub):
     client.create_collection("c", "l1")
-    client.drop_collection("c")
-    drop, _ = head_of(stub, key.slot("c"))
-    collection = client.create_collection("c", "l1")
-    collection.upsert(["a"], [[1]])
-    list(stub.Write(iter([WriteRequest(slot=key.slot("c"), commit=drop)])))
-    assert collection.verify().records == 1
+    slot, lease = key.slot("c"), bytes(16)
+    permits = [
+        b"",
+        Key.generate().sign(chain.PERMIT_CONTEXT + slot + lease),
+        key.sign(chain.PERMIT_CONTEXT + key.slot("other") + lease),
+        key.sign(chain.PERMIT_CONTEXT + slot + b"another lease..."),
+    ]
+    with grpc.insecure_channel(services.settings.address("blobs")) as channel:
+        for permit in permits:
+            pages = WriteRequest(slot=slot, lease=lease, permit=permit, pages=[b"x"])
+            blob = PutRequest(slot=slot, lease=lease, permit=permit, address=bytes(16), data=b"x", last=True)
+            assert refusal(stub.Write, pages).startswith("PERMISSION_DENIED")
+            assert refusal(BlobStoreStub(channel).Put, blob).startswith("PERMISSION_DENIED")
+
+
+def test_a_recorded_drop_cannot_be_replayed_after_a_restore(key, tmp_path, monkeypatch):
+    data, recorded = tmp_path / "server", []
+    with Client(data, key) as client:
+        client.create_collection("c", "l1").upsert(["a"], [[1]])
+    shutil.copytree(data, tmp_path / "backup")
+    with Client(data, key) as client:
+        drop = client._driver.drop
+        monkeypatch.setattr(
+            client._driver,
+            "drop",
+            lambda answer: drop(lambda said: recorded.append(answer(said)) or recorded[0]),
+        )
+        client.drop_collection("c")
+    [request] = recorded
+    permit = key.sign(
+        chain.PERMIT_CONTEXT + request.slot + Manifest.FromString(request.tombstone.manifest).write_id
+    )
+    with Services(tmp_path / "backup") as restored, grpc.insecure_channel(restored.address) as channel:
+        stub = IndexServiceStub(channel)
+        assert refusal(stub.Drop, request).startswith("PERMISSION_DENIED")
+        assert refusal(stub.Drop, DropRequest(slot=request.slot, tombstone=request.tombstone)).startswith(
+            "PERM"
+        )
+        written = WriteRequest(slot=request.slot, commit=request.tombstone, permit=permit)
+        assert "committed with Drop" in refusal(stub.Write, written)
+        with Client(restored.location, key, state_dir=tmp_path / "other") as client:
+            assert client.collection("c").verify().records == 1
 
 
 def test_listing_needs_a_signature_of_this_calls_challenge(key, stub):
@@ -132,6 +173,7 @@ def test_listing_needs_a_signature_of_this_calls_challenge(key, stub):
 def test_malformed_requests_are_refused(key, stub):
     assert "slot has 48 bytes" in refusal(stub.Read, ReadRequest(slot=b"../.."))
     assert "addresses have 16 bytes" in refusal(stub.Read, ReadRequest(slot=key.slot("c"), addresses=b"x"))
+    permit = key.sign(chain.PERMIT_CONTEXT + key.slot("c") + bytes(16))
     assert "create it first" in refusal(
-        stub.Write, WriteRequest(slot=key.slot("c"), lease=bytes(16), pages=[b"x"])
+        stub.Write, WriteRequest(slot=key.slot("c"), lease=bytes(16), permit=permit, pages=[b"x"])
     )

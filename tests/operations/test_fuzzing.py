@@ -109,7 +109,12 @@ def recorded(services, tmp_path_factory):
             original = getattr(transport, name)
             setattr(transport, name, send)
 
-        for name, method in [("read", "Read"), ("write", "Write"), ("put_blobs", "Put"), ("get_blob", "Get")]:
+        for name, method in [
+            ("read", "Read"),
+            ("write", "Write"),
+            ("put_blobs", "Put"),
+            ("get_blobs", "Get"),
+        ]:
             record(name, method)
         record("solve", "Solve")
         collections = [fill(client, scheme) for scheme in subjects.SHARED]
@@ -166,6 +171,7 @@ def test_malformed_commits_that_are_rightly_signed(services):
         slot, added = key.slot("c"), chain.address_of(page)
         first = Manifest(slot=slot, write_id=bytes(16), changes_hash=chain.changes_hash(b"", b""))
         created = index_pb2.WriteRequest(slot=slot, commit=manifests.sign(key, first, chain.NO_VERSION))
+        created.permit = key.sign(chain.PERMIT_CONTEXT + slot + first.write_id)
         assert_clean(channel, METHODS["Write"][1], [created.SerializeToString()])
 
         rows = index_pb2.Rows(rows=[index_pb2.Row(address=added, key=bytes(8), tags=bytes(16))])
@@ -176,6 +182,7 @@ def test_malformed_commits_that_are_rightly_signed(services):
             mutate(draw, draw.choice([rows, request, manifest, manifest]))
         request.rows = request.rows or rows.SerializeToString()
         manifest.changes_hash = chain.changes_hash(request.added, request.retired, request.rows)
+        request.permit = key.sign(chain.PERMIT_CONTEXT + slot + manifest.write_id)
         request.commit.manifest = manifest.SerializeToString()
         request.commit.signature = key.sign(chain.MANIFEST_CONTEXT + request.commit.manifest)
         assert_clean(channel, METHODS["Write"][1], [request.SerializeToString()])
@@ -229,7 +236,7 @@ def test_a_tampered_reply_gives_an_error_or_a_right_answer(tmp_path, key, monkey
 
         collection, transport = client.collection(scheme, take_over=True), client._driver._transport
         with monkeypatch.context() as patch:
-            for name in ("read", "write", "list_heads", "get_blob"):
+            for name in ("read", "write", "list_heads", "drop", "get_blobs"):
                 patch.setattr(transport, name, tampering(getattr(transport, name)))
             try:
                 assert draw.choice(operations)(collection)
@@ -271,9 +278,10 @@ def test_replies_that_are_noise_give_errors(key):
             calls = [
                 lambda: client.create_collection("c", "l1"),
                 client.collections,
+                lambda: driver.drop(lambda _: index_pb2.DropRequest()),
                 lambda: driver.write(lambda: [index_pb2.WriteRequest()], Meter()),
                 lambda: driver.put_blobs(lambda: [blobs_pb2.PutRequest()], Meter()),
-                lambda: driver.get_blob(blobs_pb2.GetRequest(ranges=[{"length": 4}])),
+                lambda: driver.get_blobs(blobs_pb2.GetRequest(ranges=[{"length": 4}])),
                 lambda: driver.solve([solver_pb2.Problem()], Meter()),
             ]
             attempt()

@@ -99,7 +99,7 @@ def test_a_rollback_is_seen_however_the_replicas_are_listed(key, tmp_path):
             ):
                 client.collection("c")
         with Client(f"grpc://{two},{one}", key) as client:
-            client.accept()
+            client.accept("c")
             assert client.collection("c").count() == 0
 
 

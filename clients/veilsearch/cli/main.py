@@ -39,6 +39,7 @@ COMMANDS: Commands = {
     "export": export,
     "list": upkeep.list_collections,
     "info": upkeep.info,
+    "label": upkeep.label,
     "warm": upkeep.warm,
     "verify": upkeep.verify,
     "compact": upkeep.compact,

@@ -8,7 +8,7 @@ import typer
 
 from veilsearch.cli.options import AsJson, Connection, Name
 from veilsearch.cli.terminal import describe_cost, print_json, print_table, printable, progress_bar
-from veilsearch.client.errors import InvalidInput
+from veilsearch.client.errors import Damaged, InvalidInput
 from veilsearch.client.wording import counted
 
 
@@ -16,12 +16,21 @@ def list_collections(connection: Connection, as_json: AsJson = False) -> None:
     """List the collections that the key opens."""
     with connection.open() as client:
         found = [client.collection(name).info(refresh=False) for name in client.collections()]
+        damaged = client.damaged_collections()
     headings = ["name", "count", "metric", "scheme"]
     if as_json:
         for each in found:
             print_json({heading: getattr(each, heading) for heading in headings})
     else:
         print_table(headings, [[getattr(each, heading) for heading in headings] for each in found])
+    if damaged:
+        raise Damaged(f"damaged on the server: {', '.join(damaged)}; restore each from a backup, or drop it")
+
+
+def label(name: Name, connection: Connection) -> None:
+    """Print what the server calls a collection, for `restore --only`."""
+    with connection.open() as client:
+        print(client.label(name))
 
 
 def info(name: Name, connection: Connection, as_json: AsJson = False) -> None:
@@ -47,7 +56,10 @@ def drop(
     """Erase a collection and its payloads, for good."""
     with connection.open() as client:
         if not yes and sys.stdin.isatty():
-            records = counted(client.collection(name).count(), "record")
+            try:
+                records = counted(client.collection(name).count(), "record")
+            except Damaged:
+                records = "damaged records"
             if not typer.confirm(printable(f"Erase {name} and its {records}?"), err=True):
                 raise InvalidInput("nothing was dropped")
         client.drop_collection(name)
@@ -91,11 +103,13 @@ def take_over(name: Name, connection: Connection) -> None:
 
 def accept(
     connection: Connection,
-    name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="By default, every collection.")
-    ] = None,
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The collection.")] = None,
+    every: Annotated[bool, typer.Option("--all", help="Accept every collection of this key.")] = False,
+    revoked: Annotated[
+        bool, typer.Option("--revoked", help="Even a version from before a rotate, which revoked keys open.")
+    ] = False,
 ) -> None:
-    """Trust what the server now holds, as after restoring a backup."""
+    """Trust the version that the server holds now, as after restoring a backup."""
     with connection.open() as client:
-        client.accept(name)
+        client.accept(name, all=every, revoked=revoked)
     print(printable(f"accepted the server's present version of {name or 'every collection'}"))

@@ -12,10 +12,10 @@ import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from typing import Any, BinaryIO, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
+from typing import Any, BinaryIO, Concatenate, Generic, NoReturn, ParamSpec, Self, TypeVar, cast
 
 from veilsearch.client.client import Client
-from veilsearch.client.collection import Collection
+from veilsearch.client.collection import Collection, not_copied
 from veilsearch.client.link.driver import cancellation
 
 P = ParamSpec("P")
@@ -29,6 +29,9 @@ CONCURRENT_CALLS = 64
 class _Facade(Generic[S]):
     def __init__(self, blocking: S, workers: ThreadPoolExecutor) -> None:
         self._blocking, self._workers = blocking, workers
+
+    def __reduce__(self) -> NoReturn:
+        raise not_copied(type(self).__name__)
 
     def _bound(self, method: Callable[Concatenate[S, P], T]) -> Callable[P, T]:
         """By name, so that a subclass's own version is the one that runs."""
@@ -117,6 +120,7 @@ class AsyncCollection(_Facade[Collection]):
     count = _awaited(Collection.count)
     export = _iterated(Collection.export)
     open_payload = _opening(Collection.open_payload, AsyncPayload)
+    get_payloads = _awaited(Collection.get_payloads)
     export_payloads = _awaited(Collection.export_payloads)
     warm = _awaited(Collection.warm)
     info = _awaited(Collection.info)
@@ -142,7 +146,9 @@ class AsyncClient(_Facade[Client]):
     create_collection = _opening(Client.create_collection, AsyncCollection)
     collection = _opening(Client.collection, AsyncCollection)
     collections = _awaited(Client.collections)
+    damaged_collections = _awaited(Client.damaged_collections)
     drop_collection = _awaited(Client.drop_collection)
+    label = _awaited(Client.label)
     accept = _awaited(Client.accept)
 
     async def close(self) -> None:

@@ -1,16 +1,18 @@
 """The way in: a key and a location, and the collections that the key has there."""
 
+import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from numbers import Real
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import platformdirs
 
 from veilsearch.client import arguments, handles
-from veilsearch.client.collection import Collection
-from veilsearch.client.errors import AlreadyExists, InvalidInput, NotFound
+from veilsearch.client.collection import Collection, not_copied
+from veilsearch.client.errors import AlreadyExists, Damaged, IntegrityError, InvalidInput, NotFound
 from veilsearch.client.images.album import metric_for
 from veilsearch.client.images.extractors import Extractor, resolve
 from veilsearch.client.keys import Key
@@ -23,11 +25,13 @@ from veilsearch.client.store import manifests
 from veilsearch.client.store.cache import Cache
 from veilsearch.client.store.manifests import Epoch
 from veilsearch.client.store.slot import Contents, Moved, Slot
-from veilsearch.client.store.versions import Versions
-from veilsearch.v1.chain import LISTING_CONTEXT, NO_VERSION
+from veilsearch.client.store.versions import Versions, check_not_older
+from veilsearch.v1.chain import LISTING_CONTEXT, NO_VERSION, Version, label_of
 from veilsearch.v1.index_pb2 import ListRequest
 from veilsearch.v1.limits import LEASE_BYTES
 from veilsearch.v1.manifest_pb2 import Manifest
+
+log = logging.getLogger("veilsearch")
 
 PathLike = str | os.PathLike[str]
 
@@ -79,7 +83,7 @@ class Client:
         default_dir = os.environ.get("VEILSEARCH_STATE_DIR") or platformdirs.user_state_dir("veilsearch")
         folder = Path(state_dir or default_dir).expanduser().absolute()
         self._key, self._driver = key, Driver(transport, timeout_s)
-        self._versions = Versions(folder / "versions", transport.replicas, key.owner)
+        self._versions = Versions(folder / "versions", transport.replicas, key)
         self._cache = Cache(folder / "cache", cache_bytes)
         self._slots: dict[str, Slot] = {}
 
@@ -88,6 +92,9 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise not_copied("Client")
 
     def close(self) -> None:
         try:
@@ -163,42 +170,98 @@ class Client:
         return collection
 
     def collections(self) -> list[str]:
-        """The names of the collections that this key opens, sorted."""
-        if name := self._key.reader_of:
-            return [name] if self._slot(name).refresh(Meter()).contents else []
-        key, names = self._key, []
-        known = {slot: self._versions.recall(slot) for slot in self._versions.slots()}
-        for signed in self._driver.list_heads(
-            lambda challenge: ListRequest(owner=key.owner, signature=key.sign(LISTING_CONTEXT + challenge))
-        ):
-            manifest, version = manifests.verify(signed, key.owner)
-            manifests.check_not_older(version, known.pop(manifest.slot, NO_VERSION))
-            if not manifest.dropped:
-                names.append(Epoch.of(key, manifest.collection_id, manifest.epoch).open_state(manifest).name)
-        for omitted in known.values():
-            manifests.check_not_older(NO_VERSION, omitted)
-        return sorted(set(names))
+        """The names of the collections that this key opens, sorted. Damaged ones are logged and left out."""
+        names, damaged = self._listing()
+        for name in damaged:
+            log.warning(
+                "the collection %r is damaged on the server; restore it from a backup, or drop it", name
+            )
+        return names
+
+    def damaged_collections(self) -> list[str]:
+        """The collections that the server cannot read: by name, or by label if this machine never saw it."""
+        return self._listing()[1]
+
+    def label(self, name: str) -> str:
+        """What the server calls a collection, whose name it cannot read. `restore --only` takes it."""
+        return label_of(self._slot(name).address)
 
     def drop_collection(self, name: str) -> None:
-        """Erase a collection and its payloads at once."""
+        """Erase a collection and its payloads at once, even if it is damaged."""
         self._key.require_owner()
         slot = self._slot(name)
         while True:
-            head = slot.refresh(Meter())
-            self._existing(slot, head.contents)
             try:
-                return slot.commit(
-                    head.version, Manifest(write_id=os.urandom(LEASE_BYTES), dropped=True), Meter()
-                )
-            except Moved:
+                head = slot.refresh(Meter())
+            except Damaged:
+                with suppress(Moved):
+                    return slot.drop(slot.remembered())
+                slot.refresh(Meter())  # it has been mended since, or raises again
                 continue
+            self._existing(slot, head.contents)
+            with suppress(Moved):
+                return slot.drop(head.version)
 
-    def accept(self, name: str | None = None) -> None:
-        """Trust what the server now holds for one collection, or for all, as after restoring a backup."""
-        self._versions.forget(None if name is None else self._slot(name).address)
-        for slot in list(self._slots.values()) if name is None else [self._slot(name)]:
-            slot.forget()
-            slot.refresh(Meter())
+    def accept(self, name: str | None = None, *, all: bool = False, revoked: bool = False) -> None:
+        """Trust the version that the server holds now, as after restoring a backup, and guard that one.
+
+        Name one collection, or pass `all=True`. A version from before a `rotate` raises IntegrityError, since
+        revoked reader keys open it, unless `revoked=True`.
+        """
+        if (name is None) != bool(all):
+            raise InvalidInput("accept takes the name of one collection, or --all (all=True)")
+        names = [only] if (only := name or self._key.reader_of) else self._accept_absences()
+        refusals = []
+        for each in names:
+            slot = self._slot(each)
+            try:
+                if slot.accept(revoked=revoked) and (contents := slot.head(Meter()).contents):
+                    handles.handle(slot, contents.epoch, contents.state, None, None)._accepted()
+            except IntegrityError as refusal:
+                refusals.append(str(refusal))
+        if refusals:
+            raise IntegrityError(". ".join(refusals))
+
+    def _heads(self) -> tuple[dict[bytes, tuple[str | None, Version]], set[bytes]]:
+        """The name (None once dropped) and version in each of the owner's slots, and the damaged slots."""
+        key, heads = self._key, {}
+        replies = self._driver.list_heads(
+            lambda challenge: ListRequest(owner=key.owner, signature=key.sign(LISTING_CONTEXT + challenge))
+        )
+        for signed in (reply.signed for reply in replies if not reply.damaged):
+            manifest, version = manifests.verify(signed, key.owner)
+            epoch = None if manifest.dropped else Epoch.of(key, manifest.collection_id, manifest.epoch)
+            heads[manifest.slot] = epoch.open_state(manifest).name if epoch else None, version
+        return heads, {reply.damaged for reply in replies if reply.damaged}
+
+    def _listing(self) -> tuple[list[str], list[str]]:
+        """The names of the sound collections and of the damaged ones."""
+        if name := self._key.reader_of:
+            try:
+                return [name] if self._slot(name).refresh(Meter()).contents else [], []
+            except Damaged:
+                return [], [name]
+        known = {slot: self._versions.recall(slot).version for slot in self._versions.slots()}
+        heads, damaged = self._heads()
+        for slot in known.keys() - damaged:
+            if (version := heads.get(slot, (None, NO_VERSION))[1]) != known[slot]:
+                check_not_older(self._versions.name(slot), version, known[slot])
+        return (
+            sorted(name for name, _ in heads.values() if name),
+            sorted(self._versions.name(slot) or label_of(slot) for slot in damaged),
+        )
+
+    def _accept_absences(self) -> list[str]:
+        """Stop expecting the collections that the server lacks, and return the names of those that it has."""
+        heads, damaged = self._heads()
+        names = {slot: name for slot, (name, _) in heads.items() if name}
+        for slot in self._versions.slots() - names.keys() - damaged:
+            if slot not in heads or heads[slot][1] != self._versions.recall(slot).version:
+                self._versions.leave(slot)
+        self._slots = {
+            name: slot for name, slot in self._slots.items() if slot.holder or slot.address in names
+        }
+        return sorted(names.values())
 
     def _slot(self, name: str) -> Slot:
         name = arguments.name(name)

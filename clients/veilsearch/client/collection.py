@@ -4,7 +4,7 @@ import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NoReturn
 
 from veilsearch.client import arguments, documents, downloading, frames, iterating, rotating, verifying
 from veilsearch.client.errors import InvalidInput, NotFound
@@ -24,6 +24,12 @@ from veilsearch.client.writing import Upsert, Writer
 from veilsearch.v1.chain import FORMAT
 
 
+def not_copied(what: str) -> InvalidInput:
+    return InvalidInput(
+        f"a {what} cannot be pickled or copied; open one in the worker, from the location and key.dumps()"
+    )
+
+
 class Collection:
     """Sealed records that can be searched. Get one from a Client. Threads may share it."""
 
@@ -32,6 +38,9 @@ class Collection:
 
     def __init__(self, session: Session, album: Album | None = None) -> None:
         self._session, self._album = session, album
+
+    def __reduce__(self) -> NoReturn:
+        raise not_copied("Collection")
 
     @property
     def name(self) -> str:
@@ -189,6 +198,11 @@ class Collection:
 
         return io.BufferedReader(self._session.read(open_file))
 
+    def get_payloads(self, ids: Sequence[str]) -> dict[str, bytes]:
+        """The payloads of these records, fetched together. Ids with no record or no payload are left out."""
+        checked = arguments.ids(ids)
+        return self._session.read(lambda view: downloading.of_ids(self._reader(view), checked))
+
     def export_payloads(self, save: Callable[[str, BinaryIO], object]) -> None:
         """Call `save(id, file)` for every payload. If the version expires meanwhile, it begins again."""
         self._session.read(lambda view: downloading.of_all(self._reader(view), save))
@@ -246,6 +260,9 @@ class Collection:
         return self._session.read(
             lambda view: key.reader(self.name, view.epoch.secrets.context, payloads=payloads)
         )
+
+    def _accepted(self) -> None:
+        """The user has gone back to an older version."""
 
     def _queries(self, objects: Sequence[Any]) -> Callable[[Reader], Batch]:
         """Prepares queries for a version. A search may restart on a newer one, and reads its images once."""

@@ -1,7 +1,7 @@
-"""The three ways to read payloads: one by its id, those of a query's hits, and all of them."""
+"""The ways to read payloads: by id, those of a query's hits, and all of them."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import BinaryIO
 
 from veilsearch.client import documents
@@ -10,20 +10,25 @@ from veilsearch.client.metrics import Batch
 from veilsearch.client.reading import Reader
 from veilsearch.client.results import Hit
 from veilsearch.client.schemes.nearest import Goal, Nearest
-from veilsearch.client.store.payload_file import PayloadFile
+from veilsearch.client.store.payload_file import open_payloads
+from veilsearch.client.store.records import Records
+
+WHOLE_ROUND_BYTES = 256 << 20  # of payloads that the caller wants in memory anyway
 
 
 def pinned_by(reader: Reader, id: str) -> bytes:
     """The reference to one record's payload."""
-    if reader.scheme.anonymous:
-        raise PermissionDenied(
-            "under anonymity, fetching one payload would show the server which record you want;"
-            " query_payloads fetches those of all the candidates, and export_payloads every one"
-        )
-    payloads = reader.get([id]).payloads
+    payloads = _chosen(reader, [id]).payloads
     if not any(payloads):
         raise NotFound(f"the record {id!r} {'has no payload' if len(payloads) else 'does not exist'}")
     return bytes(payloads[0])
+
+
+def of_ids(reader: Reader, ids: list[str]) -> dict[str, bytes]:
+    owners = _owners([_chosen(reader, ids)])
+    files = open_payloads(reader.view, owners, WHOLE_ROUND_BYTES)
+    found = {owners[pinned]: file.readall() for pinned, file in files}
+    return {id: found[id] for id in ids if id in found}
 
 
 def of_hits(reader: Reader, query: Batch, goal: Goal) -> list[tuple[Hit, bytes | None]]:
@@ -39,15 +44,31 @@ def of_hits(reader: Reader, query: Batch, goal: Goal) -> list[tuple[Hit, bytes |
         and (not goal.where or goal.where.matches(documents.decode(found.metadata)))
     ][: goal.k]
     payloads: dict[bytes, bytes | None] = {found.payload: None for _, found in hits}
-    for pinned in sorted(found.payload for _, found in search.best if found.payload):
-        content = PayloadFile(reader.view, pinned).readall()
+    candidates = (found.payload for _, found in search.best if found.payload)
+    for pinned, file in open_payloads(reader.view, candidates, WHOLE_ROUND_BYTES):
+        content = file.readall()
         if pinned in payloads:
             payloads[pinned] = content
     return [(reader.hit(distance, found), payloads[found.payload]) for distance, found in hits]
 
 
 def of_all(reader: Reader, save: Callable[[str, BinaryIO], object]) -> None:
-    for part in reader.select(None, None):
-        for id, pinned in zip(part.ids, part.payloads, strict=True):
-            if pinned:
-                save(id, io.BufferedReader(PayloadFile(reader.view, pinned)))
+    owners = _owners(reader.select(None, None))
+    for pinned, file in open_payloads(reader.view, owners):
+        save(owners[pinned], io.BufferedReader(file))
+
+
+def _chosen(reader: Reader, ids: list[str]) -> Records:
+    if reader.scheme.anonymous:
+        raise PermissionDenied(
+            "under anonymity, fetching one payload would show the server which record you want;"
+            " query_payloads fetches those of all the candidates, and export_payloads every one"
+        )
+    return reader.get(ids)
+
+
+def _owners(parts: Iterable[Records]) -> dict[bytes, str]:
+    """The id of the record that each reference belongs to."""
+    return {
+        pinned: id for part in parts for id, pinned in zip(part.ids, part.payloads, strict=True) if pinned
+    }

@@ -25,5 +25,9 @@ class IntegrityError(VeilsearchError):
     """The server's data is not what the owner signed: altered, incomplete or rolled back."""
 
 
+class Damaged(IntegrityError):
+    """The server cannot read what it stored for a collection. Restore that one from a backup, or drop it."""
+
+
 class Unavailable(VeilsearchError):
     """The service did not answer in time, or could not do the work now."""

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19veilsearch/v1/blobs.proto\x12\rveilsearch.v1\"V\n\nPutRequest\x12\x0c\n\x04slot\x18\x01 \x01(\x0c\x12\r\n\x05lease\x18\x02 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x0c\n\x04last\x18\x05 \x01(\x08\"\n\n\x08PutReply\"\'\n\x05Range\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0e\n\x06length\x18\x02 \x01(\x04\"Q\n\nGetRequest\x12\x0c\n\x04slot\x18\x01 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x0c\x12$\n\x06ranges\x18\x03 \x03(\x0b\x32\x14.veilsearch.v1.Range\"\x18\n\x08GetReply\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\x85\x01\n\tBlobStore\x12;\n\x03Put\x12\x19.veilsearch.v1.PutRequest\x1a\x17.veilsearch.v1.PutReply(\x01\x12;\n\x03Get\x12\x19.veilsearch.v1.GetRequest\x1a\x17.veilsearch.v1.GetReply0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19veilsearch/v1/blobs.proto\x12\rveilsearch.v1\"f\n\nPutRequest\x12\x0c\n\x04slot\x18\x01 \x01(\x0c\x12\r\n\x05lease\x18\x02 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x0c\n\x04last\x18\x05 \x01(\x08\x12\x0e\n\x06permit\x18\x06 \x01(\x0c\"\n\n\x08PutReply\"8\n\x05Range\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0e\n\x06length\x18\x02 \x01(\x04\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\x0c\"F\n\nGetRequest\x12\x0c\n\x04slot\x18\x01 \x01(\x0c\x12$\n\x06ranges\x18\x03 \x03(\x0b\x32\x14.veilsearch.v1.RangeJ\x04\x08\x02\x10\x03\"\x18\n\x08GetReply\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\x85\x01\n\tBlobStore\x12;\n\x03Put\x12\x19.veilsearch.v1.PutRequest\x1a\x17.veilsearch.v1.PutReply(\x01\x12;\n\x03Get\x12\x19.veilsearch.v1.GetRequest\x1a\x17.veilsearch.v1.GetReply0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,15 +32,15 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'veilsearch.v1.blobs_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PUTREQUEST']._serialized_start=44
-  _globals['_PUTREQUEST']._serialized_end=130
-  _globals['_PUTREPLY']._serialized_start=132
-  _globals['_PUTREPLY']._serialized_end=142
-  _globals['_RANGE']._serialized_start=144
-  _globals['_RANGE']._serialized_end=183
-  _globals['_GETREQUEST']._serialized_start=185
-  _globals['_GETREQUEST']._serialized_end=266
-  _globals['_GETREPLY']._serialized_start=268
-  _globals['_GETREPLY']._serialized_end=292
-  _globals['_BLOBSTORE']._serialized_start=295
-  _globals['_BLOBSTORE']._serialized_end=428
+  _globals['_PUTREQUEST']._serialized_end=146
+  _globals['_PUTREPLY']._serialized_start=148
+  _globals['_PUTREPLY']._serialized_end=158
+  _globals['_RANGE']._serialized_start=160
+  _globals['_RANGE']._serialized_end=216
+  _globals['_GETREQUEST']._serialized_start=218
+  _globals['_GETREQUEST']._serialized_end=288
+  _globals['_GETREPLY']._serialized_start=290
+  _globals['_GETREPLY']._serialized_end=314
+  _globals['_BLOBSTORE']._serialized_start=317
+  _globals['_BLOBSTORE']._serialized_end=450
 # @@protoc_insertion_point(module_scope)

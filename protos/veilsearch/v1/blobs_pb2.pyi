@@ -27,6 +27,7 @@ class PutRequest(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     LAST_FIELD_NUMBER: _builtins.int
+    PERMIT_FIELD_NUMBER: _builtins.int
     slot: _builtins.bytes
     lease: _builtins.bytes
     """The id of the write that will add the blob."""
@@ -35,6 +36,8 @@ class PutRequest(_message.Message):
     data: _builtins.bytes
     last: _builtins.bool
     """This is the blob's last piece. A blob that lacks one cannot be committed."""
+    permit: _builtins.bytes
+    """The owner's signature of the slot and the lease."""
     def __init__(
         self,
         *,
@@ -43,10 +46,11 @@ class PutRequest(_message.Message):
         address: _builtins.bytes = ...,
         data: _builtins.bytes = ...,
         last: _builtins.bool = ...,
+        permit: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "data", b"data", "last", b"last", "lease", b"lease", "slot", b"slot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "data", b"data", "last", b"last", "lease", b"lease", "permit", b"permit", "slot", b"slot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -73,17 +77,21 @@ class Range(_message.Message):
 
     OFFSET_FIELD_NUMBER: _builtins.int
     LENGTH_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
     offset: _builtins.int
     length: _builtins.int
+    address: _builtins.bytes
+    """The blob's."""
     def __init__(
         self,
         *,
         offset: _builtins.int = ...,
         length: _builtins.int = ...,
+        address: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["length", b"length", "offset", b"offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "length", b"length", "offset", b"offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -94,24 +102,19 @@ class GetRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SLOT_FIELD_NUMBER: _builtins.int
-    ADDRESS_FIELD_NUMBER: _builtins.int
     RANGES_FIELD_NUMBER: _builtins.int
     slot: _builtins.bytes
-    address: _builtins.bytes
     @_builtins.property
-    def ranges(self) -> _containers.RepeatedCompositeFieldContainer[Global___Range]:
-        """A range stops short at the end of the blob, and gives nothing if the blob is not stored."""
-
+    def ranges(self) -> _containers.RepeatedCompositeFieldContainer[Global___Range]: ...
     def __init__(
         self,
         *,
         slot: _builtins.bytes = ...,
-        address: _builtins.bytes = ...,
         ranges: _abc.Iterable[Global___Range] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "ranges", b"ranges", "slot", b"slot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ranges", b"ranges", "slot", b"slot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

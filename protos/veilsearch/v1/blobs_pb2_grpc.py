@@ -57,7 +57,7 @@ class BlobStoreServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Get(self, request, context):
-        """Read ranges of one blob. The replies, joined, are the ranges in order.
+        """Read ranges of blobs. The replies, joined, are the ranges in order, up to the first byte not stored.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

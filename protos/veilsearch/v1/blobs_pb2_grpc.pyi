@@ -34,7 +34,7 @@ class BlobStoreStub:
     Put: _grpc.StreamUnaryMultiCallable[_blobs_pb2.PutRequest, _blobs_pb2.PutReply]
     """Upload any number of blobs, one after another. They are on disk when the call returns."""
     Get: _grpc.UnaryStreamMultiCallable[_blobs_pb2.GetRequest, _blobs_pb2.GetReply]
-    """Read ranges of one blob. The replies, joined, are the ranges in order."""
+    """Read ranges of blobs. The replies, joined, are the ranges in order, up to the first byte not stored."""
 
 @_typing.type_check_only
 class BlobStoreAsyncStub(BlobStoreStub):
@@ -42,7 +42,7 @@ class BlobStoreAsyncStub(BlobStoreStub):
     Put: _aio.StreamUnaryMultiCallable[_blobs_pb2.PutRequest, _blobs_pb2.PutReply]  # type: ignore[assignment]
     """Upload any number of blobs, one after another. They are on disk when the call returns."""
     Get: _aio.UnaryStreamMultiCallable[_blobs_pb2.GetRequest, _blobs_pb2.GetReply]  # type: ignore[assignment]
-    """Read ranges of one blob. The replies, joined, are the ranges in order."""
+    """Read ranges of blobs. The replies, joined, are the ranges in order, up to the first byte not stored."""
 
 class BlobStoreServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -59,6 +59,6 @@ class BlobStoreServicer(metaclass=_abc_1.ABCMeta):
         request: _blobs_pb2.GetRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_blobs_pb2.GetReply], _abc.AsyncIterator[_blobs_pb2.GetReply]]:
-        """Read ranges of one blob. The replies, joined, are the ranges in order."""
+        """Read ranges of blobs. The replies, joined, are the ranges in order, up to the first byte not stored."""
 
 def add_BlobStoreServicer_to_server(servicer: BlobStoreServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

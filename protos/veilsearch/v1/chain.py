@@ -15,6 +15,8 @@ FORMAT = 1
 # The prefixes keep a server from passing off a manifest as a challenge to be signed.
 MANIFEST_CONTEXT = b"veilsearch manifest\0"
 LISTING_CONTEXT = b"veilsearch listing\0"
+DROP_CONTEXT = b"veilsearch drop\0"
+PERMIT_CONTEXT = b"veilsearch permit\0"
 
 
 class Version(NamedTuple):
@@ -23,6 +25,11 @@ class Version(NamedTuple):
 
 
 NO_VERSION = Version(0, b"")
+
+
+def label_of(slot: bytes) -> str:
+    """What stands for a collection's name, which is sealed. A data folder calls its subfolder the same."""
+    return slot[OWNER_BYTES:].hex()
 
 
 def address_of(page: bytes) -> bytes:

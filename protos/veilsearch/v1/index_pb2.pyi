@@ -55,11 +55,14 @@ class ReadRequest(_message.Message):
     LOOKUPS_FIELD_NUMBER: _builtins.int
     SEQUENCE_FIELD_NUMBER: _builtins.int
     COMMIT_FIELD_NUMBER: _builtins.int
+    PERMIT_FIELD_NUMBER: _builtins.int
     slot: _builtins.bytes
     addresses: _builtins.bytes
     """The pages to fetch, 16 bytes each. An address is the start of the page's SHA-256."""
     sequence: _builtins.int
     """The version whose rows the lookups see."""
+    permit: _builtins.bytes
+    """The commit's permit, as in WriteRequest."""
     @_builtins.property
     def held(self) -> Global___Held:
         """When present and not the newest version, the reply is the head alone."""
@@ -81,10 +84,11 @@ class ReadRequest(_message.Message):
         lookups: _abc.Iterable[Global___Lookup] | None = ...,
         sequence: _builtins.int = ...,
         commit: _manifest_pb2.SignedManifest | None = ...,
+        permit: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "held", b"held"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "commit", b"commit", "held", b"held", "lookups", b"lookups", "sequence", b"sequence", "slot", b"slot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "commit", b"commit", "held", b"held", "lookups", b"lookups", "permit", b"permit", "sequence", b"sequence", "slot", b"slot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -405,6 +409,7 @@ class WriteRequest(_message.Message):
     RETIRED_FIELD_NUMBER: _builtins.int
     COMMIT_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
+    PERMIT_FIELD_NUMBER: _builtins.int
     slot: _builtins.bytes
     lease: _builtins.bytes
     """The write id. What is uploaded under a lease and never committed is removed."""
@@ -413,6 +418,10 @@ class WriteRequest(_message.Message):
     retired: _builtins.bytes
     rows: _builtins.bytes
     """A serialised Rows: those that the commit adds. A call's pieces are joined in order."""
+    permit: _builtins.bytes
+    """The owner's signature of the slot and the lease, which pages and a commit need. It is never served, so
+    the manifests that readers are shown are not enough to write with.
+    """
     @_builtins.property
     def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
@@ -427,10 +436,11 @@ class WriteRequest(_message.Message):
         retired: _builtins.bytes = ...,
         commit: _manifest_pb2.SignedManifest | None = ...,
         rows: _builtins.bytes = ...,
+        permit: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "commit", b"commit", "lease", b"lease", "pages", b"pages", "retired", b"retired", "rows", b"rows", "slot", b"slot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "commit", b"commit", "lease", b"lease", "pages", b"pages", "permit", b"permit", "retired", b"retired", "rows", b"rows", "slot", b"slot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -490,7 +500,10 @@ class ListReply(_message.Message):
 
     CHALLENGE_FIELD_NUMBER: _builtins.int
     SIGNED_FIELD_NUMBER: _builtins.int
+    DAMAGED_FIELD_NUMBER: _builtins.int
     challenge: _builtins.bytes
+    damaged: _builtins.bytes
+    """A slot whose newest manifest cannot be read."""
     @_builtins.property
     def signed(self) -> _manifest_pb2.SignedManifest:
         """The newest manifest of one slot, tombstones included."""
@@ -500,13 +513,70 @@ class ListReply(_message.Message):
         *,
         challenge: _builtins.bytes = ...,
         signed: _manifest_pb2.SignedManifest | None = ...,
+        damaged: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["challenge", b"challenge", "kind", b"kind", "signed", b"signed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["challenge", b"challenge", "damaged", b"damaged", "kind", b"kind", "signed", b"signed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["challenge", b"challenge", "kind", b"kind", "signed", b"signed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["challenge", b"challenge", "damaged", b"damaged", "kind", b"kind", "signed", b"signed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["challenge", "signed"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["challenge", "signed", "damaged"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___ListReply: _TypeAlias = ListReply  # noqa: Y015
+
+@_typing.final
+class DropRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOT_FIELD_NUMBER: _builtins.int
+    TOMBSTONE_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
+    slot: _builtins.bytes
+    signature: _builtins.bytes
+    """The owner's signature of the challenge and the tombstone."""
+    @_builtins.property
+    def tombstone(self) -> _manifest_pb2.SignedManifest: ...
+    def __init__(
+        self,
+        *,
+        slot: _builtins.bytes = ...,
+        tombstone: _manifest_pb2.SignedManifest | None = ...,
+        signature: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["tombstone", b"tombstone"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["signature", b"signature", "slot", b"slot", "tombstone", b"tombstone"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DropRequest: _TypeAlias = DropRequest  # noqa: Y015
+
+@_typing.final
+class DropReply(_message.Message):
+    """A reply of neither kind only says that the service is still at work."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHALLENGE_FIELD_NUMBER: _builtins.int
+    HEAD_FIELD_NUMBER: _builtins.int
+    challenge: _builtins.bytes
+    @_builtins.property
+    def head(self) -> _manifest_pb2.Head:
+        """As in WriteReply."""
+
+    def __init__(
+        self,
+        *,
+        challenge: _builtins.bytes = ...,
+        head: _manifest_pb2.Head | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["challenge", b"challenge", "head", b"head", "kind", b"kind"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["challenge", b"challenge", "head", b"head", "kind", b"kind"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["challenge", "head"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___DropReply: _TypeAlias = DropReply  # noqa: Y015

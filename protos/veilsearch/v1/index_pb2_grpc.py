@@ -49,6 +49,11 @@ class IndexServiceStub:
                 request_serializer=veilsearch_dot_v1_dot_index__pb2.ListRequest.SerializeToString,
                 response_deserializer=veilsearch_dot_v1_dot_index__pb2.ListReply.FromString,
                 _registered_method=True)
+        self.Drop = channel.stream_stream(
+                '/veilsearch.v1.IndexService/Drop',
+                request_serializer=veilsearch_dot_v1_dot_index__pb2.DropRequest.SerializeToString,
+                response_deserializer=veilsearch_dot_v1_dot_index__pb2.DropReply.FromString,
+                _registered_method=True)
 
 
 class IndexServiceServicer:
@@ -77,6 +82,14 @@ class IndexServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Drop(self, request_iterator, context):
+        """Commit a tombstone, also over a damaged collection. The owner signs a challenge here too, so a recorded
+        drop cannot be sent again once the collection has been restored.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_IndexServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -94,6 +107,11 @@ def add_IndexServiceServicer_to_server(servicer, server):
                     servicer.List,
                     request_deserializer=veilsearch_dot_v1_dot_index__pb2.ListRequest.FromString,
                     response_serializer=veilsearch_dot_v1_dot_index__pb2.ListReply.SerializeToString,
+            ),
+            'Drop': grpc.stream_stream_rpc_method_handler(
+                    servicer.Drop,
+                    request_deserializer=veilsearch_dot_v1_dot_index__pb2.DropRequest.FromString,
+                    response_serializer=veilsearch_dot_v1_dot_index__pb2.DropReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -177,6 +195,33 @@ class IndexService:
             '/veilsearch.v1.IndexService/List',
             veilsearch_dot_v1_dot_index__pb2.ListRequest.SerializeToString,
             veilsearch_dot_v1_dot_index__pb2.ListReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drop(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/veilsearch.v1.IndexService/Drop',
+            veilsearch_dot_v1_dot_index__pb2.DropRequest.SerializeToString,
+            veilsearch_dot_v1_dot_index__pb2.DropReply.FromString,
             options,
             channel_credentials,
             insecure,

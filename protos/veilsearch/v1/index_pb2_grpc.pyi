@@ -41,6 +41,10 @@ class IndexServiceStub:
     """
     List: _grpc.StreamStreamMultiCallable[_index_pb2.ListRequest, _index_pb2.ListReply]
     """An owner's collections. The service speaks first, with a challenge that the owner signs."""
+    Drop: _grpc.StreamStreamMultiCallable[_index_pb2.DropRequest, _index_pb2.DropReply]
+    """Commit a tombstone, also over a damaged collection. The owner signs a challenge here too, so a recorded
+    drop cannot be sent again once the collection has been restored.
+    """
 
 @_typing.type_check_only
 class IndexServiceAsyncStub(IndexServiceStub):
@@ -55,6 +59,10 @@ class IndexServiceAsyncStub(IndexServiceStub):
     """
     List: _aio.StreamStreamMultiCallable[_index_pb2.ListRequest, _index_pb2.ListReply]  # type: ignore[assignment]
     """An owner's collections. The service speaks first, with a challenge that the owner signs."""
+    Drop: _aio.StreamStreamMultiCallable[_index_pb2.DropRequest, _index_pb2.DropReply]  # type: ignore[assignment]
+    """Commit a tombstone, also over a damaged collection. The owner signs a challenge here too, so a recorded
+    drop cannot be sent again once the collection has been restored.
+    """
 
 class IndexServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -84,5 +92,15 @@ class IndexServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_index_pb2.ListReply], _abc.AsyncIterator[_index_pb2.ListReply]]:
         """An owner's collections. The service speaks first, with a challenge that the owner signs."""
+
+    @_abc_1.abstractmethod
+    def Drop(
+        self,
+        request_iterator: _MaybeAsyncIterator[_index_pb2.DropRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_index_pb2.DropReply], _abc.AsyncIterator[_index_pb2.DropReply]]:
+        """Commit a tombstone, also over a damaged collection. The owner signs a challenge here too, so a recorded
+        drop cannot be sent again once the collection has been restored.
+        """
 
 def add_IndexServiceServicer_to_server(servicer: IndexServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

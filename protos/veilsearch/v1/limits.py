@@ -13,6 +13,7 @@ MAX_BLOB_BYTES = MAX_PAYLOAD_BYTES + (256 << 20)  # with padding, tags and chunk
 MAX_KEY_BYTES = 1 << 20  # of a row in a server table
 MAX_LOOKUPS = 32  # in one request; a round holds any number of requests
 MAX_MASKS = 1024  # in one lookup
+MAX_RANGES = 1024  # in one request for blobs
 
 # Anything longer is sent in parts of about this size, so the message limit only has to fit one page.
 PART_BYTES = 512 << 10

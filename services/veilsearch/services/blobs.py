@@ -1,21 +1,24 @@
 """BlobStore without its transport: the gRPC server and a folder location both run this code."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
 
 from veilsearch.services.errors import BadRequest, require_length
+from veilsearch.services.permits import Permits
+from veilsearch.services.shares import Hold, unlimited
 from veilsearch.services.storage import BlobWriter, Storage
-from veilsearch.v1 import limits
-from veilsearch.v1.blobs_pb2 import GetReply, GetRequest, PutRequest
+from veilsearch.v1 import chain, limits
+from veilsearch.v1.blobs_pb2 import GetReply, GetRequest, PutRequest, Range
 
-MAX_RANGES = 1024
 BATCH_BLOBS, BATCH_BYTES = 256, 8 << 20
+READ_BYTES, READ_AHEAD_BYTES = 4 << 20, 16 << 20  # in one read of the storage, and in those that run together
 
 
 class Upload:
     """One call to Put. Blobs that come whole in one request are stored in batches, so end with `flush`."""
 
     def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+        self._storage, self._permits = storage, Permits()
         self._writer: BlobWriter | None = None
         self._address, self._size = b"", 0
         self._batch: list[tuple[bytes, bytes]] = []
@@ -24,8 +27,7 @@ class Upload:
     def take(self, request: PutRequest) -> None:
         if self._writer is None:
             self._address, self._size = require_length(request.address, limits.ADDRESS_BYTES, "address"), 0
-            slot = require_length(request.slot, limits.SLOT_BYTES, "slot")
-            lease = require_length(request.lease, limits.LEASE_BYTES, "lease")
+            self._permits.require(slot := request.slot, lease := request.lease, request.permit)
             if request.last:
                 self._add_to_batch(slot, lease, request.data)
                 return
@@ -60,16 +62,36 @@ class Upload:
             self.flush()
 
 
-def get(storage: Storage, request: GetRequest) -> Iterator[GetReply]:
+def get(
+    storage: Storage, request: GetRequest, readers: Executor | None = None, hold: Hold = unlimited
+) -> Iterator[GetReply]:
+    """With `readers`, reads run side by side, so that they share the wait for a distant bucket."""
     slot = require_length(request.slot, limits.SLOT_BYTES, "slot")
-    address = require_length(request.address, limits.ADDRESS_BYTES, "address")
-    if len(request.ranges) > MAX_RANGES:
-        raise BadRequest(f"a request names at most {MAX_RANGES} ranges")
+    if len(request.ranges) > limits.MAX_RANGES:
+        raise BadRequest(f"a request names at most {limits.MAX_RANGES} ranges")
     for span in request.ranges:
-        end = span.offset + span.length
-        if end > limits.MAX_BLOB_BYTES:
+        require_length(span.address, limits.ADDRESS_BYTES, "address")
+        if span.offset + span.length > limits.MAX_BLOB_BYTES:
             raise BadRequest("a range ends beyond the largest blob")
-        for offset in range(span.offset, end, limits.PART_BYTES):
-            if not (data := storage.read_blob(slot, address, offset, min(limits.PART_BYTES, end - offset))):
-                break
-            yield GetReply(data=data)
+
+    def read(span: Range) -> bytes:
+        return storage.read_blob(slot, span.address, span.offset, span.length)
+
+    for spans in _read_together(request.ranges, READ_AHEAD_BYTES if readers else limits.PART_BYTES):
+        hold(sum(span.length for span in spans))
+        for span, data in zip(spans, readers.map(read, spans) if readers else map(read, spans), strict=True):
+            yield from (GetReply(data=piece) for piece in chain.in_pieces(data))
+            if len(data) < span.length:
+                return
+
+
+def _read_together(ranges: Iterable[Range], most_bytes: int) -> Iterator[list[Range]]:
+    spans: list[Range] = []
+    size, step = 0, min(READ_BYTES, most_bytes)
+    for whole in ranges:
+        for offset in range(whole.offset, end := whole.offset + whole.length, step):
+            spans.append(Range(address=whole.address, offset=offset, length=min(step, end - offset)))
+            if (size := size + spans[-1].length) >= most_bytes:
+                yield spans
+                spans, size = [], 0
+    yield spans

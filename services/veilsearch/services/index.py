@@ -2,16 +2,27 @@
 
 import os
 from collections.abc import Generator
+from contextlib import suppress
 
 from cryptography.exceptions import InvalidSignature
 from google.protobuf.message import DecodeError
 
 from veilsearch.services import tables
-from veilsearch.services.errors import BadRequest, CannotStore, Forbidden, require_length
+from veilsearch.services.errors import BadRequest, CannotStore, Damaged, Forbidden, require_length
+from veilsearch.services.permits import Permits, require_signed
 from veilsearch.services.shares import Hold, unlimited
 from veilsearch.services.storage import Commit, Storage, StoredHead, StoredRow
+from veilsearch.services.storage.base import Part
 from veilsearch.v1 import chain, limits
-from veilsearch.v1.index_pb2 import ListRequest, ReadReply, ReadRequest, Rows, WriteRequest
+from veilsearch.v1.index_pb2 import (
+    DropRequest,
+    ListReply,
+    ListRequest,
+    ReadReply,
+    ReadRequest,
+    Rows,
+    WriteRequest,
+)
 from veilsearch.v1.manifest_pb2 import Head, SignedManifest
 
 MAX_PAGES = limits.PART_BYTES // limits.ADDRESS_BYTES  # in one request; a call holds any number of requests
@@ -25,7 +36,7 @@ def read(storage: Storage, request: ReadRequest, hold: Hold = unlimited) -> Gene
         raise BadRequest(f"a request names at most {MAX_PAGES} pages")
     addresses = _addresses(joined)
     if request.HasField("commit"):
-        Write(storage).take(WriteRequest(slot=slot, commit=request.commit))
+        Write(storage).take(WriteRequest(slot=slot, commit=request.commit, permit=request.permit))
     if request.HasField("held"):
         stored = storage.head(slot)
         if stored is None or stored.version != (request.held.sequence, request.held.digest):
@@ -52,7 +63,7 @@ class Write:
     """One call to Write: it stages pages as they come, and gathers the lists for the commit."""
 
     def __init__(self, storage: Storage, hold: Hold = unlimited) -> None:
-        self._storage, self._hold = storage, hold
+        self._storage, self._hold, self._permits = storage, hold, Permits()
         self._added, self._retired, self._rows = bytearray(), bytearray(), bytearray()
 
     def take(self, request: WriteRequest) -> Head | None:
@@ -63,52 +74,92 @@ class Write:
         self._hold(ADDRESS_COPIES * (len(self._added) + len(self._retired)) + ROW_COPIES * len(self._rows))
         if len(request.pages) > MAX_PAGES:
             raise BadRequest(f"a request holds at most {MAX_PAGES} pages")
-        commit = self._checked(slot, request.commit) if request.HasField("commit") else None
+        commit = None
+        if request.HasField("commit"):
+            commit = _checked(slot, request.commit, *map(bytes, (self._added, self._retired, self._rows)))
+            self._permits.require(slot, commit.manifest.write_id, request.permit)
+            if commit.manifest.dropped:
+                raise BadRequest("a tombstone is committed with Drop")
         if pages := list(request.pages):
             if max(map(len, pages)) > limits.MAX_PAGE_BYTES:
                 raise BadRequest(f"a page is larger than {limits.MAX_PAGE_BYTES} bytes")
-            self._storage.stage(slot, require_length(request.lease, limits.LEASE_BYTES, "lease"), pages)
+            self._permits.require(slot, request.lease, request.permit)
+            self._storage.stage(slot, request.lease, pages)
         if commit is None:
             return None
         self._storage.commit(commit)
-        if commit.manifest.rebuilt or commit.manifest.dropped:
+        if commit.manifest.rebuilt:
             tables.cache.forget(slot)
         return _head(self._storage, slot, self._storage.head(slot), commit.manifest.sequence - 1)
 
-    def _checked(self, slot: bytes, signed: SignedManifest) -> Commit:
-        try:
-            manifest = chain.open_manifest(signed, slot[: limits.OWNER_BYTES])
-        except InvalidSignature:
-            raise Forbidden("the commit is not signed by the collection's owner") from None
-        except DecodeError:
-            raise BadRequest("the manifest is malformed") from None
-        if manifest.format != chain.FORMAT:
-            raise CannotStore(f"the service stores format {chain.FORMAT}, not {manifest.format}; upgrade it")
-        if manifest.slot != slot or manifest.sequence < 1:
-            raise BadRequest("the manifest is for another slot, or has no sequence")
-        require_length(manifest.write_id, limits.LEASE_BYTES, "write id")
-        added, retired, rows = bytes(self._added), bytes(self._retired), bytes(self._rows)
-        if manifest.changes_hash != chain.changes_hash(added, retired, rows):
-            raise Forbidden("the lists of added and retired items are not the ones that the owner signed")
-        head = StoredHead(chain.version_of(signed, manifest), signed.SerializeToString())
-        link, new = chain.link_of(signed, manifest), _addresses(added)
-        return Commit(manifest, head, link, new, _addresses(retired), _rows(rows, new))
 
-
-class Listing:
-    """One call to List. The challenge lives only as long as the call, so an answer cannot be replayed."""
+class OwnerCall:
+    """One call to List or Drop. The challenge ends with the call, so no answer can be replayed."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self.challenge = os.urandom(32)
 
-    def answer(self, request: ListRequest) -> list[SignedManifest]:
+    def listing(self, request: ListRequest) -> list[ListReply]:
+        message = chain.LISTING_CONTEXT + self.challenge
+        require_signed(request.owner, request.signature, message, "only the owner's key can list collections")
+        replies = []
+        for slot in self._storage.slots(request.owner):
+            try:
+                if signed := self._sound_head(slot):
+                    replies.append(ListReply(signed=signed))
+            except Damaged:
+                replies.append(ListReply(damaged=slot))
+        return replies
+
+    def drop(self, request: DropRequest) -> Head:
+        slot = require_length(request.slot, limits.SLOT_BYTES, "slot")
+        message = chain.DROP_CONTEXT + self.challenge + request.tombstone.manifest
+        require_signed(
+            slot[: limits.OWNER_BYTES], request.signature, message, "only the owner's key can drop it"
+        )
+        commit = _checked(slot, request.tombstone)
+        if not commit.manifest.dropped:
+            raise BadRequest("the manifest is not a tombstone")
         try:
-            chain.check_signature(request.owner, request.signature, chain.LISTING_CONTEXT + self.challenge)
-        except InvalidSignature:
-            raise Forbidden("only the owner's key can list collections") from None
-        heads = map(self._storage.head, self._storage.slots(request.owner))
-        return [SignedManifest.FromString(head.signed) for head in heads if head]
+            self._sound_head(slot)
+            self._storage.commit(commit)
+        except Damaged:
+            self._storage.load(
+                slot, [(Part.HEAD, commit.head.signed), (Part.LINK, commit.link)], replace=True
+            )
+        tables.cache.forget(slot)
+        return _head(self._storage, slot, self._storage.head(slot), commit.manifest.sequence - 1)
+
+    def _sound_head(self, slot: bytes) -> SignedManifest | None:
+        if (stored := self._storage.head(slot)) is None:
+            return None
+        signed = _parsed(stored)
+        with suppress(InvalidSignature, DecodeError):
+            if chain.open_manifest(signed, slot[: limits.OWNER_BYTES]).slot == slot:
+                return signed
+        raise Damaged("the collection's manifest is damaged")
+
+
+def _checked(
+    slot: bytes, signed: SignedManifest, added: bytes = b"", retired: bytes = b"", rows: bytes = b""
+) -> Commit:
+    try:
+        manifest = chain.open_manifest(signed, slot[: limits.OWNER_BYTES])
+    except InvalidSignature:
+        raise Forbidden("the commit is not signed by the collection's owner") from None
+    except DecodeError:
+        raise BadRequest("the manifest is malformed") from None
+    if manifest.format != chain.FORMAT:
+        raise CannotStore(f"the service stores format {chain.FORMAT}, not {manifest.format}; upgrade it")
+    if manifest.slot != slot or manifest.sequence < 1:
+        raise BadRequest("the manifest is for another slot, or has no sequence")
+    require_length(manifest.write_id, limits.LEASE_BYTES, "write id")
+    if manifest.changes_hash != chain.changes_hash(added, retired, rows):
+        raise Forbidden("the lists of added and retired items are not the ones that the owner signed")
+    head = StoredHead(chain.version_of(signed, manifest), signed.SerializeToString())
+    link, new = chain.link_of(signed, manifest), _addresses(added)
+    return Commit(manifest, head, link, new, _addresses(retired), _rows(rows, new))
 
 
 def _addresses(joined: bytes) -> list[bytes]:
@@ -140,4 +191,11 @@ def _head(storage: Storage, slot: bytes, stored: StoredHead | None, after: int) 
         return Head()
     last = stored.version.sequence
     links = storage.links(slot, after, last) if 0 < last - after <= limits.HISTORY_LINKS else []
-    return Head(signed=SignedManifest.FromString(stored.signed), links=links)
+    return Head(signed=_parsed(stored), links=links)
+
+
+def _parsed(stored: StoredHead) -> SignedManifest:
+    try:
+        return SignedManifest.FromString(stored.signed)
+    except DecodeError:
+        raise Damaged("the collection's manifest is damaged") from None

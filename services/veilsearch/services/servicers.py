@@ -1,8 +1,9 @@
 """The gRPC faces of IndexService and BlobStore: they move messages, and keep slow work off the event loop."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from concurrent.futures import Executor
+from collections.abc import AsyncGenerator, AsyncIterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import aclosing
 from typing import Any
 
 from grpc.aio import ServicerContext
@@ -12,10 +13,20 @@ from veilsearch.services.shares import current_call
 from veilsearch.services.storage import Storage
 from veilsearch.v1.blobs_pb2 import GetReply, GetRequest, PutReply, PutRequest
 from veilsearch.v1.blobs_pb2_grpc import BlobStoreServicer
-from veilsearch.v1.index_pb2 import ListReply, ListRequest, ReadReply, ReadRequest, WriteReply, WriteRequest
+from veilsearch.v1.index_pb2 import (
+    DropReply,
+    DropRequest,
+    ListReply,
+    ListRequest,
+    ReadReply,
+    ReadRequest,
+    WriteReply,
+    WriteRequest,
+)
 from veilsearch.v1.index_pb2_grpc import IndexServiceServicer
 
 HEARTBEAT_S = 0.25
+BUCKET_READERS = 32
 
 
 class IndexServicer(IndexServiceServicer):
@@ -47,28 +58,36 @@ class IndexServicer(IndexServiceServicer):
     ) -> AsyncIterator[WriteReply]:
         write = index.Write(self._storage, current_call.get().hold)
         async for request in requests:
-            work = asyncio.wrap_future(self._writers.submit(write.take, request))
-            try:
-                while not (await asyncio.wait([work], timeout=HEARTBEAT_S))[0]:
+            async with aclosing(_heartbeats(work := self._writers.submit(write.take, request))) as beats:
+                async for _ in beats:
                     yield WriteReply()
-            finally:
-                work.cancel()  # if the client has left, and only if it has not begun
             yield WriteReply(head=work.result())
 
     async def List(
         self, requests: AsyncIterator[ListRequest], context: ServicerContext[Any, Any]
     ) -> AsyncIterator[ListReply]:
-        listing = index.Listing(self._storage)
-        yield ListReply(challenge=listing.challenge)
-        async for request in requests:
-            for signed in await asyncio.to_thread(listing.answer, request):
-                yield ListReply(signed=signed)
-            return
+        call = index.OwnerCall(self._storage)
+        yield ListReply(challenge=call.challenge)
+        if request := await anext(requests, None):
+            for reply in await asyncio.to_thread(call.listing, request):
+                yield reply
+
+    async def Drop(
+        self, requests: AsyncIterator[DropRequest], context: ServicerContext[Any, Any]
+    ) -> AsyncIterator[DropReply]:
+        call = index.OwnerCall(self._storage)
+        yield DropReply(challenge=call.challenge)
+        if request := await anext(requests, None):
+            async with aclosing(_heartbeats(work := self._writers.submit(call.drop, request))) as beats:
+                async for _ in beats:
+                    yield DropReply()
+            yield DropReply(head=work.result())
 
 
 class BlobServicer(BlobStoreServicer):
     def __init__(self, storage: Storage, writers: Executor) -> None:
         self._storage, self._writers = storage, writers
+        self._readers = ThreadPoolExecutor(BUCKET_READERS, "veilsearch-blobs") if storage.remote else None
 
     async def Put(self, requests: AsyncIterator[PutRequest], context: ServicerContext[Any, Any]) -> PutReply:
         upload, work = blobs.Upload(self._storage), None
@@ -82,6 +101,17 @@ class BlobServicer(BlobStoreServicer):
         return PutReply()
 
     async def Get(self, request: GetRequest, context: ServicerContext[Any, Any]) -> AsyncIterator[GetReply]:
-        replies = blobs.get(self._storage, request)
+        replies = blobs.get(self._storage, request, self._readers, current_call.get().hold)
         while (reply := await asyncio.to_thread(next, replies, None)) is not None:
             yield reply
+
+
+async def _heartbeats(work: Future[Any]) -> AsyncGenerator[None, None]:
+    """Yield now and then until the work is done, so that the client does not take it for silence."""
+    waited = asyncio.wrap_future(work)
+    try:
+        while not (await asyncio.wait([waited], timeout=HEARTBEAT_S))[0]:
+            yield
+        waited.result()
+    finally:
+        waited.cancel()  # if the client has left, and only if the work has not begun

@@ -14,9 +14,9 @@ from veilsearch.client.errors import IntegrityError, InvalidInput, Unavailable
 from veilsearch.client.link.meter import LinkTimes, Meter
 from veilsearch.client.link.transport import Interrupted, Transport
 from veilsearch.v1.blobs_pb2 import GetRequest, PutRequest
-from veilsearch.v1.index_pb2 import ListRequest, ReadReply, ReadRequest, WriteRequest
+from veilsearch.v1.index_pb2 import DropRequest, ListReply, ListRequest, ReadReply, ReadRequest, WriteRequest
 from veilsearch.v1.limits import PART_BYTES
-from veilsearch.v1.manifest_pb2 import Head, SignedManifest
+from veilsearch.v1.manifest_pb2 import Head
 from veilsearch.v1.solver_pb2 import Problem, Solution, SolveRequest
 
 T = TypeVar("T")
@@ -51,14 +51,17 @@ class Driver:
         meter.bytes_received += head.ByteSize() if head else 0
         return head
 
-    def list_heads(self, answer: Callable[[bytes], ListRequest]) -> list[SignedManifest]:
+    def list_heads(self, answer: Callable[[bytes], ListRequest]) -> list[ListReply]:
         return self._round(lambda: self._transport.list_heads(answer), Meter())
+
+    def drop(self, answer: Callable[[bytes], DropRequest]) -> Head:
+        return self._round(lambda: self._transport.drop(answer), Meter())
 
     def put_blobs(self, requests: Callable[[], Iterable[PutRequest]], meter: Meter) -> None:
         self._round(lambda: self._transport.put_blobs(_counted(requests(), meter)), meter)
 
-    def get_blob(self, request: GetRequest) -> bytes:
-        return self._round(lambda: self._transport.get_blob(request), Meter())
+    def get_blobs(self, request: GetRequest) -> bytes:
+        return self._round(lambda: self._transport.get_blobs(request), Meter())
 
     def solve(self, problems: Iterable[Problem], meter: Meter) -> list[Solution]:
         """A solution for each problem, in one round. They are unchecked: a disguise checks its own."""

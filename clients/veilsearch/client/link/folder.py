@@ -12,8 +12,8 @@ from veilsearch.services.errors import Refusal
 from veilsearch.services.settings import Settings
 from veilsearch.services.storage import EmbeddedStorage
 from veilsearch.v1.blobs_pb2 import GetRequest, PutRequest
-from veilsearch.v1.index_pb2 import ListRequest, ReadReply, ReadRequest, WriteRequest
-from veilsearch.v1.manifest_pb2 import Head, SignedManifest
+from veilsearch.v1.index_pb2 import DropRequest, ListReply, ListRequest, ReadReply, ReadRequest, WriteRequest
+from veilsearch.v1.manifest_pb2 import Head
 from veilsearch.v1.solver_pb2 import SolveReply, SolveRequest
 
 
@@ -41,10 +41,15 @@ class FolderTransport:
         with _refusals():
             return list(map(index.Write(self._storage).take, requests))[-1]
 
-    def list_heads(self, answer: Callable[[bytes], ListRequest]) -> list[SignedManifest]:
+    def list_heads(self, answer: Callable[[bytes], ListRequest]) -> list[ListReply]:
         with _refusals():
-            listing = index.Listing(self._storage)
-            return listing.answer(answer(listing.challenge))
+            call = index.OwnerCall(self._storage)
+            return call.listing(answer(call.challenge))
+
+    def drop(self, answer: Callable[[bytes], DropRequest]) -> Head:
+        with _refusals():
+            call = index.OwnerCall(self._storage)
+            return call.drop(answer(call.challenge))
 
     def put_blobs(self, requests: Iterable[PutRequest]) -> None:
         with _refusals(), closing(blobs.Upload(self._storage)) as upload:
@@ -52,7 +57,7 @@ class FolderTransport:
                 upload.take(request)
             upload.flush()
 
-    def get_blob(self, request: GetRequest) -> bytes:
+    def get_blobs(self, request: GetRequest) -> bytes:
         with _refusals():
             return b"".join(reply.data for reply in blobs.get(self._storage, request))
 

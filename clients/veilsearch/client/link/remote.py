@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -16,10 +17,10 @@ from veilsearch.client.link.channel import Channel, Watch, tls
 from veilsearch.client.link.location import Location
 from veilsearch.v1.blobs_pb2 import GetRequest, PutRequest
 from veilsearch.v1.blobs_pb2_grpc import BlobStoreStub
-from veilsearch.v1.index_pb2 import ListRequest, ReadReply, ReadRequest, WriteRequest
+from veilsearch.v1.index_pb2 import DropRequest, ListReply, ListRequest, ReadReply, ReadRequest, WriteRequest
 from veilsearch.v1.index_pb2_grpc import IndexServiceStub
 from veilsearch.v1.limits import ADDRESS_BYTES
-from veilsearch.v1.manifest_pb2 import Head, SignedManifest
+from veilsearch.v1.manifest_pb2 import Head
 from veilsearch.v1.solver_pb2 import SolveReply, SolveRequest
 from veilsearch.v1.solver_pb2_grpc import LPSolverServiceStub
 
@@ -89,21 +90,17 @@ class RemoteTransport:
                 head = reply.head if reply.HasField("head") else None
         return head
 
-    def list_heads(self, answer: Callable[[bytes], ListRequest]) -> list[SignedManifest]:
-        with self._index.call() as watch:
-            start = IndexServiceStub(watch.channel).List
-            stream = _Stream(watch.channel, lambda outbox: start(outbox, metadata=self._metadata))
-            try:
-                stream.outbox.put(answer(next(stream.replies).challenge))
-                return [reply.signed for reply in stream.replies]
-            finally:
-                stream.close()
+    def list_heads(self, answer: Callable[[bytes], ListRequest]) -> list[ListReply]:
+        return self._challenged("List", answer)
+
+    def drop(self, answer: Callable[[bytes], DropRequest]) -> Head:
+        return next((reply.head for reply in self._challenged("Drop", answer)), Head())
 
     def put_blobs(self, requests: Iterable[PutRequest]) -> None:
         with self._blobs.call() as watch, _feeding(requests, watch) as feed:
             BlobStoreStub(watch.channel).Put(feed, metadata=self._metadata)
 
-    def get_blob(self, request: GetRequest) -> bytes:
+    def get_blobs(self, request: GetRequest) -> bytes:
         data, asked = bytearray(), sum(span.length for span in request.ranges)
         with self._blobs.call() as watch:
             for reply in BlobStoreStub(watch.channel).Get(request, metadata=self._metadata):
@@ -131,6 +128,21 @@ class RemoteTransport:
         self._index.close()
         self._blobs.close()
         self._solver.close()
+
+    def _challenged(self, method: str, answer: Callable[[bytes], Any]) -> list[Any]:
+        """The replies to a call in which the service speaks first, without its heartbeats."""
+        with self._index.call() as watch:
+            start = partial(getattr(IndexServiceStub(watch.channel), method), timeout=LONGEST_CALL_S)
+            stream, replies = _Stream(watch.channel, partial(start, metadata=self._metadata)), []
+            try:
+                stream.outbox.put(answer(next(stream.replies).challenge))
+                for reply in stream.replies:
+                    watch.progress()
+                    if reply.WhichOneof("kind"):
+                        replies.append(reply)
+                return replies
+            finally:
+                stream.close()
 
     def _stream(self, channel: grpc.Channel) -> _Stream:
         with suppress(IndexError):

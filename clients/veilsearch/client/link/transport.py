@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
-from veilsearch.client.errors import InvalidInput, PermissionDenied, Unavailable, VeilsearchError
+from veilsearch.client.errors import Damaged, InvalidInput, PermissionDenied, Unavailable, VeilsearchError
 from veilsearch.v1.blobs_pb2 import GetRequest, PutRequest
-from veilsearch.v1.index_pb2 import ListRequest, ReadReply, ReadRequest, WriteRequest
-from veilsearch.v1.manifest_pb2 import Head, SignedManifest
+from veilsearch.v1.index_pb2 import DropRequest, ListReply, ListRequest, ReadReply, ReadRequest, WriteRequest
+from veilsearch.v1.manifest_pb2 import Head
 from veilsearch.v1.solver_pb2 import SolveReply, SolveRequest
 
 STATUSES: dict[str, type[VeilsearchError]] = {
+    "DATA_LOSS": Damaged,
     "INVALID_ARGUMENT": InvalidInput,
     "PERMISSION_DENIED": PermissionDenied,
     "UNAUTHENTICATED": PermissionDenied,
@@ -29,7 +30,10 @@ class Interrupted(Unanswered):
 
 
 class Transport(Protocol):
-    """Each call is one round trip, and may come from any thread."""
+    """Each call is one round trip, and may come from any thread.
+
+    `list_heads` and `drop` take a second one, for the `answer` to the service's challenge.
+    """
 
     replicas: list[str]  # sorted and in a normal form, under which the client remembers what it saw there
 
@@ -37,11 +41,13 @@ class Transport(Protocol):
 
     def write(self, requests: Iterable[WriteRequest]) -> Head | None: ...
 
-    def list_heads(self, answer: Callable[[bytes], ListRequest]) -> list[SignedManifest]: ...
+    def list_heads(self, answer: Callable[[bytes], ListRequest]) -> list[ListReply]: ...
+
+    def drop(self, answer: Callable[[bytes], DropRequest]) -> Head: ...
 
     def put_blobs(self, requests: Iterable[PutRequest]) -> None: ...
 
-    def get_blob(self, request: GetRequest) -> bytes: ...
+    def get_blobs(self, request: GetRequest) -> bytes: ...
 
     def solve(self, requests: Sequence[SolveRequest]) -> list[SolveReply]: ...
 

@@ -8,15 +8,13 @@ import msgspec
 from cryptography.exceptions import InvalidSignature
 
 from veilsearch.client import sealing
-from veilsearch.client.errors import IntegrityError, InvalidInput
+from veilsearch.client.errors import Damaged, InvalidInput
 from veilsearch.client.keys import Key, Secrets
 from veilsearch.client.sealing import Kind, PageCipher
 from veilsearch.client.store.state import State
-from veilsearch.client.store.versions import ACCEPT
 from veilsearch.v1 import chain
 from veilsearch.v1.chain import Version
-from veilsearch.v1.limits import HISTORY_LINKS
-from veilsearch.v1.manifest_pb2 import Head, Manifest, SignedManifest
+from veilsearch.v1.manifest_pb2 import Manifest, SignedManifest
 
 
 @dataclass(frozen=True)
@@ -52,32 +50,9 @@ def verify(signed: SignedManifest, owner: bytes) -> tuple[Manifest, Version]:
     try:
         manifest = chain.open_manifest(signed, owner)
     except InvalidSignature:
-        raise IntegrityError("the server sent a manifest that the owner did not sign") from None
+        raise Damaged("the server sent a manifest that the owner did not sign") from None
     if manifest.format != chain.FORMAT:
         raise InvalidInput(
             f"the collection has format {manifest.format}, and this version reads {chain.FORMAT}; upgrade"
         )
     return manifest, chain.version_of(signed, manifest)
-
-
-def check_not_older(version: Version, known: Version) -> None:
-    if known.sequence and not version.sequence:
-        raise IntegrityError(f"a collection that this machine has seen there has vanished; {ACCEPT}")
-    if version.sequence < known.sequence:
-        raise IntegrityError(
-            f"a collection was rolled back from version {known.sequence} to {version.sequence}; {ACCEPT}"
-        )
-    if version.sequence == known.sequence and version != known:
-        raise _forked()
-
-
-def check_descends(head: Head, version: Version, known: Version) -> None:
-    """`known` must date from before the request: a version learnt since may rightly be the newer one."""
-    check_not_older(version, known)
-    provable = known.sequence and 0 < version.sequence - known.sequence <= HISTORY_LINKS
-    if provable and chain.follow(known, head.links) != version:
-        raise _forked()
-
-
-def _forked() -> IntegrityError:
-    return IntegrityError(f"the collection's history differs from what this machine has seen; {ACCEPT}")

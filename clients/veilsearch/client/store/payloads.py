@@ -8,6 +8,8 @@ import io
 import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from random import SystemRandom
 from typing import BinaryIO, NamedTuple, Self
 
 from veilsearch.client import sealing
@@ -36,6 +38,19 @@ class Reference(NamedTuple):
 
     def encode(self) -> bytes:
         return _REFERENCE.pack(*self)
+
+    @property
+    def chunks(self) -> int:
+        return -(-sealing.padme(self.size) // CHUNK_BYTES)
+
+    @property
+    def hashes_at(self) -> int:
+        """Where in the blob the sealed chunks end."""
+        return sealing.padme(self.size) + self.chunks * sealing.TAG_BYTES
+
+    @property
+    def blob_bytes(self) -> int:
+        return self.hashes_at + self.chunks * ADDRESS_BYTES
 
 
 class Source:
@@ -101,33 +116,28 @@ class Source:
 
 
 def upload(transaction: Transaction, sources: Sequence[Source]) -> list[Reference]:
-    """Upload under the write's lease, all in one call."""
-    references: list[Reference] = []
+    """Upload under the write's lease, in one call. The order is random, since the caller's shows classes."""
+    slot, lease = transaction.slot, transaction.lease
+    references: dict[int, Reference] = {}
 
     def requests() -> Iterator[PutRequest]:
         references.clear()
-        for source in sources:
+        request = partial(PutRequest, slot=slot.address, lease=lease, permit=slot.permit(lease))
+        for row in SystemRandom().sample(range(len(sources)), len(sources)):
             address = os.urandom(ADDRESS_BYTES)  # new at each attempt, since it also keys the chunks
-            request = PutRequest(slot=transaction.slot.address, lease=transaction.lease, address=address)
-            data = bytearray()
-            for piece in _sealed(source, transaction.epoch.secrets, address, references.append):
+            data, done = bytearray(), partial(references.__setitem__, row)
+            for piece in _sealed(sources[row], transaction.epoch.secrets, address, done):
                 data += piece
                 if len(data) >= PART_BYTES:
-                    transaction.slot.driver.check_usable()  # one upload can outlast a cancellation by hours
-                    yield _with_data(request, data, last=False)
+                    slot.driver.check_usable()  # one upload can outlast a cancellation by hours
+                    yield request(address=address, data=bytes(data))
                     data.clear()
-            yield _with_data(request, data, last=True)
+            yield request(address=address, data=bytes(data), last=True)
             transaction.draft.progress("uploading payloads", len(references), len(sources))
 
     if sources:
-        transaction.slot.driver.put_blobs(requests, transaction.meter)
-    return references
-
-
-def _with_data(request: PutRequest, data: bytearray, *, last: bool) -> PutRequest:
-    return PutRequest(
-        slot=request.slot, lease=request.lease, address=request.address, data=bytes(data), last=last
-    )
+        slot.driver.put_blobs(requests, transaction.meter)
+    return [references[row] for row in range(len(sources))]
 
 
 def _sealed(

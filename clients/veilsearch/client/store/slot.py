@@ -1,14 +1,16 @@
 """One collection's place at a location: the newest head seen there, and the rounds that read and move it."""
 
+import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from veilsearch.client.errors import IntegrityError, Unavailable
+from veilsearch.client.errors import IntegrityError, PermissionDenied, Unavailable
 from veilsearch.client.keys import Key
 from veilsearch.client.link.driver import Driver
 from veilsearch.client.link.meter import Meter
@@ -17,11 +19,11 @@ from veilsearch.client.store import manifests
 from veilsearch.client.store.cache import Cache, Section
 from veilsearch.client.store.manifests import Epoch
 from veilsearch.client.store.state import State
-from veilsearch.client.store.versions import Versions
+from veilsearch.client.store.versions import History, Versions, check_descends, check_not_older
 from veilsearch.v1 import chain
 from veilsearch.v1.chain import NO_VERSION, Version
-from veilsearch.v1.index_pb2 import Answers, Held, Lookup, ReadRequest, Row, Rows, WriteRequest
-from veilsearch.v1.limits import HISTORY_LINKS, MAX_LOOKUPS, PART_BYTES
+from veilsearch.v1.index_pb2 import Answers, DropRequest, Held, Lookup, ReadRequest, Row, Rows, WriteRequest
+from veilsearch.v1.limits import HISTORY_LINKS, LEASE_BYTES, MAX_LOOKUPS, PART_BYTES
 from veilsearch.v1.manifest_pb2 import Head, Manifest, SignedManifest
 
 
@@ -70,11 +72,43 @@ class Slot:
     def refresh(self, meter: Meter) -> TrustedHead:
         remembered, head = self.remembered(), self._head
         known = max(remembered, head.version) if head else remembered
-        request = ReadRequest(slot=self.address, held=Held(sequence=known.sequence))
-        return self._adopt(self.driver.read([request], meter)[0].head, known)
+        return self._adopt(self._ask_for_head(known, meter), known)
 
-    def forget(self) -> None:
+    def accept(self, *, revoked: bool) -> bool:
+        """Trust the head that the server shows now. Return whether it would otherwise be refused."""
+        try:
+            self.refresh(Meter())
+            return False
+        except IntegrityError:
+            reply = self._ask_for_head(NO_VERSION, Meter())
+        if not reply.HasField("signed"):
+            self._versions.leave(self.address)
+            self._head = None
+            return True
+        manifest, version = self._verified(reply)
+        seen = History("")
+        with suppress(IntegrityError):  # a damaged memory is reset
+            seen = self._versions.elsewhere(self.address, manifest.collection_id) or self._versions.recall(
+                self.address
+            )
+        if seen.epochs.get(manifest.collection_id, manifest.epoch) != manifest.epoch and not revoked:
+            raise IntegrityError(
+                f"the server's version of {self.name!r} is not under the keys of its last rotate, so reader"
+                " keys that were revoked may open it and what is added to it; to go back all the same,"
+                " accept it with --revoked (revoked=True), and then rotate"
+            )
+        self._versions.start_again(self.address, self.name, seen.then(manifest, version))
         self._head = None
+        self._cut_off(self._adopt(reply, version))
+        return True
+
+    def _cut_off(self, head: TrustedHead) -> None:
+        """Commit a version that changes nothing, so that those which were given up can never follow it."""
+        if head.contents:
+            manifest = Manifest(write_id=os.urandom(LEASE_BYTES))
+            head.contents.epoch.seal_state(manifest, head.contents.state)
+            with suppress(Moved, PermissionDenied):  # another write does as well, and a reader can only pin
+                self.commit(head.version, manifest, Meter())
 
     def fetch(
         self,
@@ -105,7 +139,7 @@ class Slot:
         return pages, _answers(b"".join(reply.answers for reply in replies)) if lookups else []
 
     def stage(self, lease: bytes, pages: Sequence[bytes], meter: Meter) -> None:
-        self.driver.write(lambda: self._uploads(lease, pages), meter)
+        self.driver.write(lambda: self._uploads(lease, self.permit(lease), pages), meter)
 
     def commit(
         self,
@@ -121,11 +155,29 @@ class Slot:
         in_order = Rows(rows=sorted(rows, key=lambda row: row.number))
         changes = _Changes(b"".join(sorted(added)), b"".join(sorted(retired)), in_order.SerializeToString())
         signed = self._sign(manifest, parent, changes)
+        requests = partial(self._commit_requests, manifest, signed, pages, changes)
+        self._swap_head(parent, chain.link_of(signed, manifest), lambda: self.driver.write(requests, meter))
+
+    def drop(self, parent: Version) -> None:
+        """Commit a tombstone. Raise Moved if another write came first."""
+        manifest = Manifest(write_id=os.urandom(LEASE_BYTES), dropped=True)
+        signed = self._sign(manifest, parent, _Changes())
+
+        def answer(challenge: bytes) -> DropRequest:
+            signature = self.key.sign(chain.DROP_CONTEXT + challenge + signed.manifest)
+            return DropRequest(slot=self.address, tombstone=signed, signature=signature)
+
+        self._swap_head(parent, chain.link_of(signed, manifest), lambda: self.driver.drop(answer))
+
+    def permit(self, lease: bytes) -> bytes:
+        """What shows a service that a write under this lease is the owner's."""
+        return self.key.sign(chain.PERMIT_CONTEXT + self.address + lease)
+
+    def _swap_head(self, parent: Version, link: bytes, send: Callable[[], Head | None]) -> None:
         try:
-            reply = self.driver.write(lambda: self._commit_requests(manifest, signed, pages, changes), meter)
+            reply = send() or Head()
         except Unanswered as error:
             raise Unavailable(f"{error}. The write may or may not be stored: read it back") from None
-        reply = reply or Head()
         version = self._adopt(reply, parent).version
         if version.sequence - parent.sequence > HISTORY_LINKS:
             raise Unavailable(
@@ -134,7 +186,7 @@ class Slot:
         if version == parent or chain.follow(parent, reply.links) != version:
             raise IntegrityError("the server neither stored the commit nor showed the one that came first")
         # If a reply was lost and the commit sent again, its link is in the chain all the same.
-        if reply.links[0] != chain.link_of(signed, manifest):
+        if reply.links[0] != link:
             raise Moved
 
     def commit_and_fetch(
@@ -143,6 +195,7 @@ class Slot:
         """Commit a manifest alone and then fetch pages, in one round. Raise Moved if it is not the head."""
         signed = self._sign(manifest, parent, _Changes())
         request = ReadRequest(slot=self.address, commit=signed, addresses=b"".join(sorted(addresses)))
+        request.permit = self.permit(manifest.write_id)
         request.held.sequence, request.held.digest = chain.version_of(signed, manifest)
         replies = self.driver.read([request], meter)
         if replies[0].HasField("head"):
@@ -154,7 +207,7 @@ class Slot:
 
     def remembered(self) -> Version:
         """The newest version that any client with this state folder has seen."""
-        return self._versions.recall(self.address)
+        return self._versions.recall(self.address).version
 
     def _sign(self, manifest: Manifest, parent: Version, changes: _Changes) -> SignedManifest:
         manifest.slot, manifest.changes_hash = self.address, chain.changes_hash(*changes)
@@ -163,40 +216,55 @@ class Slot:
     def _commit_requests(
         self, manifest: Manifest, signed: SignedManifest, pages: Sequence[bytes], changes: _Changes
     ) -> list[WriteRequest]:
-        request = partial(WriteRequest, slot=self.address)
+        request, permit = partial(WriteRequest, slot=self.address), self.permit(manifest.write_id)
         parts = [
-            *self._uploads(manifest.write_id, pages),
+            *self._uploads(manifest.write_id, permit, pages),
             *(request(added=piece) for piece in chain.in_pieces(changes.added)),
             *(request(retired=piece) for piece in chain.in_pieces(changes.retired)),
             *(request(rows=piece) for piece in chain.in_pieces(changes.rows)),
         ]
-        last = request(commit=signed)
+        last = request(commit=signed, permit=permit)
         if sum(part.ByteSize() for part in parts) <= PART_BYTES:  # a small write is a single message
             while parts:
                 last.MergeFrom(parts.pop())
         return [*parts, last]
 
-    def _uploads(self, lease: bytes, pages: Sequence[bytes]) -> Iterator[WriteRequest]:
-        return (WriteRequest(slot=self.address, lease=lease, pages=part) for part in chain.in_parts(pages))
+    def _uploads(self, lease: bytes, permit: bytes, pages: Sequence[bytes]) -> Iterator[WriteRequest]:
+        for part in chain.in_parts(pages):
+            yield WriteRequest(slot=self.address, lease=lease, permit=permit, pages=part)
 
-    def _adopt(self, reply: Head, known: Version) -> TrustedHead:
-        if not reply.HasField("signed"):
-            manifests.check_not_older(NO_VERSION, known)
-            return TrustedHead(NO_VERSION, None)
+    def _ask_for_head(self, known: Version, meter: Meter) -> Head:
+        request = ReadRequest(slot=self.address, held=Held(sequence=known.sequence))
+        return self.driver.read([request], meter)[0].head
+
+    def _verified(self, reply: Head) -> tuple[Manifest, Version]:
         manifest, version = manifests.verify(reply.signed, self._owner)
         if manifest.slot != self.address:
             raise IntegrityError("the server sent the manifest of another collection")
-        manifests.check_descends(reply, version, known)
+        return manifest, version
+
+    def _adopt(self, reply: Head, known: Version) -> TrustedHead:
+        if not reply.HasField("signed"):
+            check_not_older(self.name, NO_VERSION, known)
+            return TrustedHead(NO_VERSION, None)
+        manifest, version = self._verified(reply)
+        check_descends(self.name, reply.links, version, known)
+        if _collection_id(self._head) != manifest.collection_id and (
+            history := self._versions.elsewhere(self.address, manifest.collection_id)
+        ):
+            self._versions.join(self.address, history)
+            if history.version not in (version, known):
+                return self.refresh(Meter())  # for the links from the version that was seen there
         with self._adopting:
             old = self._head
             if old and old.version.sequence >= version.sequence:
-                manifests.check_not_older(old.version, version)
+                check_not_older(self.name, old.version, version)
                 if old.version == version:
                     return old
                 return TrustedHead(version, self._open(manifest, old.contents))
             new = TrustedHead(version, self._open(manifest, old.contents if old else None))
             try:
-                self._versions.remember(self.address, version)
+                self._versions.remember(self.address, self.name, manifest, version)
             except Unavailable:
                 # The first contact proves the state folder. Later, a full disk must not fail a stored write.
                 if old is None:
@@ -215,6 +283,10 @@ class Slot:
         state = epoch.open_state(manifest)
         place = self._versions.place(self.address)
         return Contents(epoch, state, self._cache.section(place, state.generation, epoch.cipher))
+
+
+def _collection_id(head: TrustedHead | None) -> bytes:
+    return head.contents.epoch.collection_id if head and head.contents else b""
 
 
 def _generation(head: TrustedHead) -> bytes:

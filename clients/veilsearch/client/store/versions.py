@@ -1,73 +1,143 @@
-"""The client's memory, on disk, of the newest version that it has seen in each slot at one location.
+"""The client's memory, on disk, of the newest version that it has seen of each collection.
 
-Without it, a server could show a new process any manifest that the owner had ever signed.
+Without it, a server could show a new process any manifest that the owner had ever signed. A file for each
+history holds that version. A file for each slot at each address names its history, so a collection that turns
+up at another address is held to what was seen at the old one, and `accept` gives a copy a history of its own.
 """
 
-import fcntl
 import os
+import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 from uuid import uuid4
 
-from veilsearch.client.errors import IntegrityError, Unavailable
-from veilsearch.v1.chain import NO_VERSION, Version
-from veilsearch.v1.limits import OWNER_BYTES
+import msgspec
+from filelock import FileLock
 
-ACCEPT = "if that is intended, as after restoring a backup, run `veilsearch accept`"
+from veilsearch.client import disk, sealing
+from veilsearch.client.errors import IntegrityError, Unavailable
+from veilsearch.client.keys import Key
+from veilsearch.client.sealing import Kind, PageCipher
+from veilsearch.v1 import chain
+from veilsearch.v1.chain import NO_VERSION, Version
+from veilsearch.v1.limits import HISTORY_LINKS
+from veilsearch.v1.manifest_pb2 import Manifest
+
+
+class History(msgspec.Struct, frozen=True):
+    """The tip of one chain of versions in one slot."""
+
+    file: str
+    version: Version = NO_VERSION
+    epochs: dict[bytes, bytes] = {}  # the newest of each collection that has had the slot, by its id
+    sealed_name: bytes = b""
+
+    def then(self, manifest: Manifest, version: Version) -> "History":
+        epochs = self.epochs if manifest.dropped else self.epochs | {manifest.collection_id: manifest.epoch}
+        return History(self.file, version, epochs, self.sealed_name)
 
 
 class Versions:
-    """It is kept under each replica's name, so it survives reordering, adding and removing replicas."""
+    """The histories of one key at one location. Each replica's name leads to them, so the list may change."""
 
-    def __init__(self, folder: Path, replicas: Sequence[str], owner: bytes) -> None:
-        self._owner, self._state_dir = owner, folder.parent
-        self._folders = [folder / sha256(owner + os.fsencode(name)).hexdigest()[:32] for name in replicas]
+    def __init__(self, folder: Path, replicas: Sequence[str], key: Key) -> None:
+        self._folder, self._owner, self._histories = folder, key.owner, folder / "histories"
+        self._places = [folder / sha256(key.owner + os.fsencode(name)).hexdigest()[:32] for name in replicas]
+        self._names = None if key.reader_of else PageCipher(key.secrets(b"state folder").search, b"")
 
     def place(self, slot: bytes) -> str:
         """A file name for this slot at this location."""
-        return f"{self._folders[0].name}-{slot[OWNER_BYTES:].hex()}"
+        return f"{self._places[0].name}-{chain.label_of(slot)}"
 
     def slots(self) -> set[bytes]:
-        files = (file for folder in self._folders for file in folder.glob("[0-9a-f]" * 32))
+        files = (file for folder in self._places for file in folder.glob("[0-9a-f]" * 32))
         return {self._owner + bytes.fromhex(file.name) for file in files}
 
-    def recall(self, slot: bytes) -> Version:
-        return max(map(self._read, self._files(slot)))
+    def name(self, slot: bytes) -> str | None:
+        """The collection's name, if this machine has had it open with the owner's key."""
+        sealed = self.recall(slot).sealed_name
+        return self._names.open(Kind.STATE, sealed).decode() if self._names and sealed else None
 
-    def remember(self, slot: bytes, version: Version) -> None:
-        for file in self._files(slot):
-            if self._read(file) == version:
-                continue
-            with self._errors(), _locked(file.parent):
-                known = self._read(file)
-                if known.sequence == version.sequence and known != version:
-                    raise IntegrityError(f"the server has shown this machine two histories; {ACCEPT}")
-                if known.sequence < version.sequence:
-                    scratch = file.with_name(f".{uuid4().hex}")
-                    scratch.write_text(f"{version.sequence} {version.digest.hex()}\n")
-                    scratch.replace(file)
-
-    def forget(self, slot: bytes | None) -> None:
-        """Forget one slot, or all."""
+    def recall(self, slot: bytes) -> History:
         with self._errors():
-            for each in [slot] if slot else self.slots():
-                for file in self._files(each):
-                    file.unlink(missing_ok=True)
+            found = [self._pointed_to(file, slot) for file in self._pointers(slot)]
+        return max(found, key=lambda history: history.version)
 
-    def _files(self, slot: bytes) -> list[Path]:
-        return [folder / slot[OWNER_BYTES:].hex() for folder in self._folders]
-
-    def _read(self, file: Path) -> Version:
+    def elsewhere(self, slot: bytes, collection_id: bytes) -> History | None:
+        """The history in which this collection was last seen, if it is new to this location."""
+        if not collection_id or collection_id in self.recall(slot).epochs:
+            return None
         with self._errors():
-            try:
-                sequence, digest = file.read_text().split()
-                return Version(int(sequence), bytes.fromhex(digest))
-            except FileNotFoundError:
-                return NO_VERSION
-            except ValueError:
-                raise IntegrityError(f"{file} is damaged; `veilsearch accept` resets it") from None
+            files = (self._histories / chain.label_of(slot)).glob("[0-9a-f]*")
+            for file in sorted(files, key=lambda file: file.stat().st_mtime_ns, reverse=True):
+                with suppress(msgspec.DecodeError):  # its own location reports it
+                    if collection_id in (history := _read(file)).epochs:
+                        return history
+        return None
+
+    def join(self, slot: bytes, history: History) -> None:
+        with self._locked():
+            self._point(slot, history)
+
+    def remember(self, slot: bytes, name: str, manifest: Manifest, version: Version) -> None:
+        """Move the slot's history forward, and never back: another process may have seen more."""
+        with self._locked():
+            known = self.recall(slot)
+            if known.version.sequence == version.sequence and known.version != version:
+                raise _refused("the server has shown this machine two histories of {}", name)
+            newest = known.then(manifest, version) if known.version <= version else known
+            self._store(slot, name, newest, unless=known)
+
+    def start_again(self, slot: bytes, name: str, history: History) -> None:
+        """Give this location a history of its own. Other locations keep the one that they had."""
+        with self._locked():
+            self._store(slot, name, msgspec.structs.replace(history, file=uuid4().hex))
+
+    def leave(self, slot: bytes) -> None:
+        """Expect nothing in the slot. The history stays, in case its collection comes back."""
+        with self._locked():
+            for file in self._pointers(slot):
+                file.unlink(missing_ok=True)
+
+    def _store(self, slot: bytes, name: str, history: History, unless: History | None = None) -> None:
+        if self._names and not history.sealed_name:
+            sealed = self._names.seal(Kind.STATE, name.encode(), os.urandom(sealing.SALT_BYTES))
+            history = msgspec.structs.replace(history, sealed_name=sealed)
+        file = self._histories / chain.label_of(slot) / history.file
+        if history != unless or not file.exists():
+            disk.make_folder(file.parent)
+            disk.replace(file, msgspec.msgpack.encode(history))
+        self._point(slot, history)
+
+    def _point(self, slot: bytes, history: History) -> None:
+        for file in self._pointers(slot):
+            if not file.exists() or file.read_bytes() != history.file.encode():
+                disk.make_folder(file.parent)
+                disk.replace(file, history.file.encode())
+
+    def _pointers(self, slot: bytes) -> list[Path]:
+        return [folder / chain.label_of(slot) for folder in self._places]
+
+    def _pointed_to(self, pointer: Path, slot: bytes) -> History:
+        if not pointer.exists():
+            return History(uuid4().hex)
+        try:
+            words = pointer.read_text().split()
+            if len(words) == 2:  # the first release kept the version itself here
+                return History(uuid4().hex, Version(int(words[0]), bytes.fromhex(words[1])))
+            [file] = words
+            return _read(self._histories / chain.label_of(slot) / file)
+        except (ValueError, msgspec.DecodeError, FileNotFoundError):
+            raise IntegrityError(f"{pointer} is damaged; `veilsearch accept NAME` resets it") from None
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self._errors():
+            disk.make_folder(self._folder)
+            with FileLock(self._folder / ".lock"):
+                yield
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -75,15 +145,39 @@ class Versions:
             yield
         except OSError as error:
             raise Unavailable(
-                f"cannot use the state folder {self._state_dir}: {error.strerror};"
+                f"cannot use the state folder {self._folder.parent}: {error.strerror};"
                 " choose another with VEILSEARCH_STATE_DIR"
             ) from None
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """So that a slower process cannot put an older version over a newer one."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+def _read(file: Path) -> History:
+    return msgspec.msgpack.decode(file.read_bytes(), type=History)
+
+
+def check_not_older(name: str | None, version: Version, known: Version) -> None:
+    if known.sequence and not version.sequence:
+        raise _refused("{}, which this machine has seen there, has vanished", name)
+    if version.sequence < known.sequence:
+        raise _refused(f"{{}} was rolled back from version {known.sequence} to {version.sequence}", name)
+    if version.sequence == known.sequence and version != known:
+        raise _forked(name)
+
+
+def check_descends(name: str, links: Sequence[bytes], version: Version, known: Version) -> None:
+    """`known` must date from before the request: a version learnt since may rightly be the newer one."""
+    check_not_older(name, version, known)
+    provable = known.sequence and 0 < version.sequence - known.sequence <= HISTORY_LINKS
+    if provable and chain.follow(known, links) != version:
+        raise _forked(name)
+
+
+def _forked(name: str | None) -> IntegrityError:
+    return _refused("the history of {} differs from what this machine has seen", name)
+
+
+def _refused(what: str, name: str | None) -> IntegrityError:
+    subject, argument = (f"the collection {name!r}", shlex.quote(name)) if name else ("a collection", "NAME")
+    return IntegrityError(
+        f"{what.format(subject)}; if that is intended, as after restoring a backup or in a copy,"
+        f" run `veilsearch accept {argument}`"
+    )
