@@ -224,6 +224,15 @@ def test_iter_nearest_gives_everything_in_order(client, scheme):
     assert pairs(collection.iter_nearest([3, 3])) == ranked("l2", objects, [3, 3])
 
 
+@pytest.mark.parametrize("scheme", [scheme for scheme in VECTOR_SCHEMES if scheme not in EXACT_SCHEMES])
+def test_an_approximate_iter_nearest_gives_each_record_once(client, scheme):
+    rows = np.random.default_rng(0).normal(size=(2003, 96)).astype(np.float32)
+    collection = create(client, scheme, "cosine", **{"recall": 0.5} if scheme == "sketch" else {})
+    names = collection.upsert(None, rows[3:])
+    for query in rows[:3]:
+        assert sorted(ids(collection.iter_nearest(query))) == sorted(names)
+
+
 @all_but_oblivious
 def test_a_batch_shares_its_rounds_and_equals_single_queries(client, scheme):
     rows = np.random.default_rng(0).normal(size=(2050, 4))

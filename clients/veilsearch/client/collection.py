@@ -144,7 +144,10 @@ class Collection:
         return self._session.read(search)
 
     def iter_nearest(self, /, obj: Any, where: Where | None = None, **options: Any) -> Iterator[Hit]:
-        """Every record, nearest first, fetched as it is needed. No id comes twice."""
+        """Every record, nearest first, fetched as it is needed. No id comes twice.
+
+        Under an approximate scheme, a record that only a wider search finds comes after further ones.
+        """
         predicate, prepare = parse_filter(where), self._queries([obj])
 
         def search(view: View, goal: Goal) -> list[Hit]:
@@ -282,7 +285,7 @@ class Collection:
             reader = self._reader(view, options)
             if goal.excluded is None:
                 queries = prepare(reader)
-            elif not len(queries := reader.get([goal.excluded]).objects):
+            elif not len(queries := reader.as_query(goal.excluded)):
                 raise NotFound(f"there is no record {goal.excluded!r} to query by")
             return reader.search(queries, goal), reader.scheme.exact, reader.examined or [0] * len(queries)
 

@@ -12,6 +12,7 @@ from veilsearch.client.errors import Unavailable
 from veilsearch.client.filters import Filter
 from veilsearch.client.reading import Reader
 from veilsearch.client.results import Hit, Record
+from veilsearch.client.schemes import scheme_class
 from veilsearch.client.schemes.nearest import Goal
 from veilsearch.client.store.records import Records
 from veilsearch.client.store.session import Session, View
@@ -23,17 +24,21 @@ FIRST_NEAREST, NEAREST_GROWTH = 16, 4
 def nearest_first(
     session: Session, search: Callable[[View, Goal], list[Hit]], where: Filter | None
 ) -> Iterator[Hit]:
-    """Search again for more hits whenever they run out. If the version expires, go on in the newest."""
+    """Search again for more hits whenever they run out. If the version expires, go on in the newest.
+
+    An exact scheme keeps its order, so it skips a record that has since been stored nearer than the last hit.
+    An approximate one gives a hit late if only a wider search finds it.
+    """
 
     def begin(goal: Goal, view: View) -> tuple[Goal, View, list[Hit]]:
         return goal, view, search(view, goal)
 
     def widening(goal: Goal, view: View, hits: list[Hit]) -> Iterator[Hit]:
         given: set[str] = set()
-        last = (-math.inf, "")
+        last, exact = (-math.inf, ""), scheme_class(view.snapshot.state.scheme).exact
         while True:
             for hit in hits:
-                if hit.id not in given and (hit.distance, hit.id) >= last:
+                if hit.id not in given and (not exact or (hit.distance, hit.id) >= last):
                     given.add(hit.id)
                     last = hit.distance, hit.id
                     yield hit

@@ -1,6 +1,7 @@
 """Reading one version of a collection, in whichever scheme: by id, by scan and by distance."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -57,9 +58,20 @@ class Reader:
         wanted = set(ids)  # a record's page, or its leaf in the map of ids, would give it away
         return Records.join(part[part.among(wanted)] for part in self.select(None, None))
 
+    def as_query(self, id: str) -> Batch:
+        """A record's object as a batch of one, or of none. It shows the server no more than a search does."""
+        if not self.state.count or not (pages := self.view.run(self.scheme.searched_whole())):
+            return self.get([id]).objects
+        parts = (Shelf(self.snapshot.space.form, [page]).records() for page in pages)
+        return Records.join(part[part.among({id})] for part in parts).objects
+
     def scan(self) -> Iterator[tuple[list[int], Shelf]]:
-        """Every record page with its place, a few megabytes at a time."""
-        pages = list(self.view.run(self.scheme.locate(None)).items()) if self.state.count else []
+        """Every record page with its place, a few megabytes at a time.
+
+        They go in the order of their random addresses, since the index's order shows which are neighbours.
+        """
+        addresses = self.view.run(self.scheme.locate(None)) if self.state.count else {}
+        pages = sorted(addresses.items(), key=itemgetter(1))
         start, step = 0, SCAN_FIRST_PAGES
         while batch := dict(pages[start : start + step]):
             plaintexts = self.view.run(fetch(batch.values(), Kind.RECORDS))

@@ -94,6 +94,11 @@ class Scheme(ABC):
     def search(self, searches: Sequence[Nearest]) -> Steps[None]:
         """Offer each search the records that could be among its nearest. They all have the same goal."""
 
+    def searched_whole(self) -> Steps[list[bytes]]:
+        """Every record page, opened, if each search reads them all; otherwise none."""
+        yield from ()
+        return []
+
     @abstractmethod
     def locate(self, places: Collection[int] | None) -> Steps[dict[int, bytes]]:
         """The addresses of the record pages at these places, or at all."""

@@ -11,7 +11,7 @@ from veilsearch.client.schemes.base import Options, Places, Scheme
 from veilsearch.client.schemes.nearest import Nearest
 from veilsearch.client.sealing import Kind
 from veilsearch.client.store.records import Records, Shelf, read_pages, write_pages
-from veilsearch.client.store.snapshot import Draft
+from veilsearch.client.store.snapshot import Draft, shuffled
 from veilsearch.client.store.steps import Steps, fetch
 
 PAGE_BYTES = 60 << 10  # of records; with its overhead, a full page just fits the 64 KiB size class
@@ -33,6 +33,7 @@ class Brute(Scheme):
 
     exact = True
     server_learns = "nothing from queries; which pages writes and gets touch"
+    _downloaded: list[bytes] | None = None  # a query by id finds its object here, and then searches them
 
     @classmethod
     def check_metric(cls, metric: str, options: Options) -> None:
@@ -57,7 +58,7 @@ class Brute(Scheme):
             place: page[~page.among(removed)] for place, page in zip(stored, shelf.by_page(), strict=True)
         }
         draft.retire(entries[place].address for place in stored)
-        for done, place in enumerate(touched, 1):
+        for done, place in enumerate(shuffled(touched), 1):
             page = Records.join(
                 [kept.get(place, Records.none()), added[np.array(rows_at.get(place, []), np.intp)]]
             )
@@ -71,11 +72,14 @@ class Brute(Scheme):
         return {added.ids[row]: place for place, rows in rows_at.items() for row in rows}
 
     def search(self, searches: Sequence[Nearest]) -> Steps[None]:
-        pages = yield from fetch((yield from self.locate(None)).values(), Kind.RECORDS)
+        pages = yield from self._download()
         for start in range(0, len(pages), PAGES_PER_BATCH):
             shelf = Shelf(self.snapshot.space.form, pages[start : start + PAGES_PER_BATCH])
             for search in searches:
                 search.offer(shelf)
+
+    def searched_whole(self) -> Steps[list[bytes]]:
+        return self._download()
 
     def locate(self, places: Collection[int] | None) -> Steps[dict[int, bytes]]:
         entries = yield from self._entries()
@@ -84,6 +88,11 @@ class Brute(Scheme):
 
     def warm(self) -> Steps[None]:
         yield from self._entries()
+
+    def _download(self) -> Steps[list[bytes]]:
+        if self._downloaded is None:
+            self._downloaded = yield from fetch((yield from self.locate(None)).values(), Kind.RECORDS)
+        return self._downloaded
 
     def _directory(self) -> list[bytes]:
         return msgspec.msgpack.decode(self.snapshot.state.index, type=list[bytes])

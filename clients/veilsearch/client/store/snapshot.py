@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from veilsearch.client import sealing
 from veilsearch.client.keys import Secrets
 from veilsearch.client.link.meter import LinkTimes
@@ -24,6 +26,11 @@ Progress = Callable[[str, int, int], None]  # a stage, how much of it is done, a
 
 def no_progress(stage: str, done: int, total: int) -> None:
     pass
+
+
+def shuffled(items: Sequence[T]) -> list[T]:
+    """The items in a fresh random order, as `Draft.flush` needs of the pages that are made from them."""
+    return [items[position] for position in np.random.default_rng().permutation(len(items)).tolist()]
 
 
 @dataclass
@@ -94,6 +101,9 @@ class Draft:
 
     def flush(self, *, idle: bool = False) -> Steps[None]:
         """Let the pages made so far be uploaded if there are many, which bounds a long build's memory.
+
+        The server sees which pages are uploaded together. So a write that flushes, or asks for a page, while
+        it makes its record pages must make them in `shuffled` order.
 
         A build that is `idle`, waiting for another thread, has time to upload even a few.
         """

@@ -9,7 +9,7 @@ live row unnoticed.
 import random
 from collections.abc import Collection, Iterable, Sequence
 from hashlib import blake2b
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import msgspec
@@ -22,7 +22,7 @@ from veilsearch.client.sealing import PAGE_OVERHEAD, Kind
 from veilsearch.client.store.paged_list import EMPTY, PAGE_ENTRIES, PagedList
 from veilsearch.client.store.records import Records, Shelf, encode_pages, read_pages
 from veilsearch.client.store.sealed_map import SealedMap
-from veilsearch.client.store.snapshot import Draft, Snapshot
+from veilsearch.client.store.snapshot import Draft, Snapshot, shuffled
 from veilsearch.client.store.steps import Steps, look_up, together
 from veilsearch.v1.chain import address_of
 from veilsearch.v1.index_pb2 import Lookup, Row
@@ -171,15 +171,11 @@ class Table:
         places = [vacant.pop() if row.place is None else row.place for row in rows]
 
         addresses, hashes = dict.fromkeys(gone, EMPTY), dict.fromkeys(gone, EMPTY)
-        pages = encode_pages(self._snapshot.space.form, records, [row.size for row in rows]) if rows else ()
-        for done, (place, new, page) in enumerate(zip(places, rows, pages, strict=True), 1):
-            address = addresses[place] = draft.put(Kind.RECORDS, page, _small_size(page))
+        sealed = yield from _write_pages(draft, records, [row.size for row in rows])
+        for place, new, address in zip(places, rows, sealed, strict=True):
             row = Row(number=place, address=address, key=new.key, tags=new.tags)
-            hashes[place] = _row_hash(row)
+            addresses[place], hashes[place] = address, _row_hash(row)
             draft.rows.append(row)
-            if done % ROWS_PER_STEP == 0 or done == len(rows):
-                draft.progress("sealing", done, len(rows))
-                yield from draft.flush()
 
         tags = {place: row.tags for place, row in zip(places, rows, strict=True)}
         root = TableRoot(
@@ -235,6 +231,21 @@ class Table:
         secret = self._snapshot.secret("cells")
         pins = {tag.hex(): _cell_pin(secret, tag, members) for tag, members in cells.items()}
         return (yield from self._cell_pins.updated(draft, pins))
+
+
+def _write_pages(draft: Draft, records: Records, sizes: list[int]) -> Steps[list[bytes]]:
+    """Write a page for each consecutive run of records, and return their addresses."""
+    edges, addresses = list(accumulate(sizes, initial=0)), [EMPTY] * len(sizes)
+    order = shuffled(range(len(sizes)))
+    for start in range(0, len(order), ROWS_PER_STEP):
+        runs = order[start : start + ROWS_PER_STEP]
+        part = records[np.array([row for run in runs for row in range(edges[run], edges[run + 1])])]
+        pages = encode_pages(draft.snapshot.space.form, part, [sizes[run] for run in runs])
+        for run, page in zip(runs, pages, strict=True):
+            addresses[run] = draft.put(Kind.RECORDS, page, _small_size(page))
+        draft.progress("sealing", start + len(runs), len(order))
+        yield from draft.flush()
+    return addresses
 
 
 def _by_tag(tags: dict[int, bytes]) -> dict[bytes, list[int]]:

@@ -18,7 +18,7 @@ from veilsearch.client.schemes.ehi.partition import partition
 from veilsearch.client.schemes.ehi.tree import Tree
 from veilsearch.client.sealing import Kind
 from veilsearch.client.store.records import Records, Rows, write_pages
-from veilsearch.client.store.snapshot import Draft
+from veilsearch.client.store.snapshot import Draft, shuffled
 from veilsearch.client.store.steps import Steps
 
 # Small leaves prune well, but each costs an entry, so a leaf of tiny records holds more of them.
@@ -53,7 +53,7 @@ class Writer:
             batch = records.objects[start : start + step]
             coordinates[start : start + step] = self._tree.coordinates(batch, self._pivots)
             self._report(number, "measuring", start + len(batch), len(records))
-        groups = self._partition(records.objects, coordinates, self.weights(records))
+        groups = shuffled(self._partition(records.objects, coordinates, self.weights(records)))
 
         written, done, numbers = [], 0, iter(self._numbers(groups, number))
         groups_per_batch = max(1, step * len(groups) // len(records))
@@ -69,7 +69,10 @@ class Writer:
                 self._summarise(links, Entries(links, part.objects, np.zeros(len(rows)), rings), sizes)
             )
             self._report(number, "sealing", done := done + len(rows), len(records))
-            yield from self._draft.flush()
+            if (
+                number is None
+            ):  # an edit goes through its leaves in the tree's order, so it uploads them at once
+                yield from self._draft.flush()
         return Entries.join(written)
 
     def inner(self, children: Entries, number: int | None = None) -> Entries:

@@ -107,6 +107,9 @@ class Sketch(Brute):
         if searches:
             yield from super().search(searches)
 
+    def searched_whole(self) -> Steps[list[bytes]]:
+        return [] if self._root else (yield from super().searched_whole())
+
     def locate(self, places: Collection[int] | None) -> Steps[dict[int, bytes]]:
         if (root := self._root) is None:
             return (yield from super().locate(places))

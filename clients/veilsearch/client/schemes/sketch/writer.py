@@ -24,7 +24,7 @@ from veilsearch.client.schemes.sketch.model import CHUNK_VALUES, Coded, Integers
 from veilsearch.client.schemes.sketch.ranking import NONE, by_cell
 from veilsearch.client.sealing import PAGE_OVERHEAD, Kind, padme
 from veilsearch.client.store.records import Records, encode_pages, read_pages
-from veilsearch.client.store.snapshot import Draft
+from veilsearch.client.store.snapshot import Draft, shuffled
 from veilsearch.client.store.steps import Steps
 
 # Small records share a page of up to about this length, because a page costs the server some 100 bytes.
@@ -69,7 +69,8 @@ class Writer:
 
     def add(self, records: Records, coded: Coded) -> Steps[Places]:
         width = self._root.page_records
-        shares = dict(chain.from_iterable(self._shares(*group) for group in by_cell(coded.cells).items()))
+        dealt = chain.from_iterable(self._shares(*group) for group in by_cell(coded.cells).items())
+        shares = dict(shuffled(list(dealt)))
         padded = [np.append(rows, np.full(-len(rows) % width, NONE)) for rows in shares.values()]
         addresses = yield from self._write_records(records, np.concatenate(padded).reshape(-1, width))
         yield from self._load(number for number in shares if self._entries[number].codes)
