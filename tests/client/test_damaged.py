@@ -63,7 +63,7 @@ def test_list_shows_the_others_and_fails(vault, key, tmp_path):
 
         def run(*words):
             command = [Path(sys.executable).with_name("veilsearch"), *words]
-            options = ["--server", services.location, "--key", tmp_path / "key"]
+            options = ["--at", services.location, "--key", tmp_path / "key"]
             return subprocess.run([*command, *options], capture_output=True, text=True, check=False)
 
         listed, label = run("list"), run("label", "bad").stdout.strip()
