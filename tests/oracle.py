@@ -35,6 +35,7 @@ DISTANCES = {
     "cosine": lambda a, b: 1 - dot(a, b) / math.sqrt(dot(a, a) * dot(b, b)),
     "dot": lambda a, b: -dot(a, b),
     "hamming": lambda a, b: sum(x != y for x, y in zip(a, b, strict=True)),
+    "bits": lambda a, b: (int.from_bytes(a) ^ int.from_bytes(b)).bit_count(),
     "jaccard": jaccard,
     "edit": edit,
 }

@@ -21,6 +21,7 @@ OBJECTS = {
     ("dot", "integers"): lambda r: [r.randrange(-9, 9) for _ in range(4)],
     ("hamming", "bits"): lambda r: [r.randrange(2) for _ in range(12)],
     ("hamming", "strings"): lambda r: "".join(r.choices("ACGT", k=6)),
+    ("bits", "bytes"): lambda r: r.randbytes(2),
     ("jaccard", "sets"): lambda r: set(r.sample(range(9), r.randrange(5))),
     ("jaccard", "categories"): lambda r: r.choices("abc", k=5),
     ("edit", "strings"): lambda r: "".join(r.choices("abé", k=r.randrange(7))),

@@ -26,7 +26,9 @@ def add(
     tuning: SchemeFlags,
     metric: Annotated[
         str | None,
-        Option(help="For a new collection: l1, l2, linf, cosine, dot, hamming, jaccard, edit, emd, graph."),
+        Option(
+            help="For a new collection: l1, l2, linf, cosine, dot, hamming, bits, jaccard, edit, emd, graph."
+        ),
     ] = None,
     scheme: Annotated[
         str | None, Option(help="For a new collection. By default ehi, which is exact.")

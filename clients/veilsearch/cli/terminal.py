@@ -23,6 +23,8 @@ def printable(text: object) -> str:
 def _jsonable(value: Any) -> Any:
     if isinstance(value, set):
         return sorted(value, key=str)
+    if isinstance(value, bytes):
+        return value.hex()
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 

@@ -2,8 +2,8 @@
 
 import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence, Set
-from numbers import Integral, Real
+from collections.abc import Iterable, KeysView, Mapping, Sequence, Set
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,12 @@ DEFAULT_K = 10
 
 
 def sequence(values: Any, what: str, length: int | None = None) -> Sequence[Any]:
-    """One item for each record. An array stays as it is, so a memory-mapped one is not read."""
-    if hasattr(values, "toarray"):
-        raise InvalidInput(f"{what} cannot be a sparse matrix; convert it with .toarray()")
-    if hasattr(values, "__array__"):
-        values = frames.as_array(values)
+    """One item for each record, in order. An array stays as it is, so a memory-mapped one is not read."""
+    values = frames.as_rows(values, what)
+    if isinstance(values, Set) and not isinstance(values, KeysView):
+        raise InvalidInput(f"{what} cannot be a set, which has no order; give a list")
     if (
-        isinstance(values, str | bytes | Mapping | Set)
+        isinstance(values, str | bytes | Mapping)
         or not isinstance(values, Iterable)
         or getattr(values, "ndim", 1) == 0
     ):
@@ -38,11 +37,12 @@ def sequence(values: Any, what: str, length: int | None = None) -> Sequence[Any]
 
 
 def ids(values: Any, *, distinct: bool = False, length: int | None = None) -> list[str]:
-    given = sequence(
-        [values] if isinstance(values, str) else list(values) if isinstance(values, Set) else values,
-        "ids",
-        length,
-    )
+    """Ids that must be `distinct` are paired with rows, so only the others may come as a set."""
+    if isinstance(values, str):
+        values = [values]
+    elif isinstance(values, Set) and not distinct:
+        values = list(values)
+    given = sequence(values, "ids", length)
     checked = [_text(value, MAX_ID_BYTES, "the id in row", row) for row, value in enumerate(given)]
     if distinct and len(set(checked)) < len(checked):
         seen: dict[str, int] = {}
@@ -55,17 +55,31 @@ def ids(values: Any, *, distinct: bool = False, length: int | None = None) -> li
 
 
 def name(value: Any) -> str:
-    if value == "":
+    if not (checked := _text(value, MAX_NAME_BYTES, "a collection's", "name")):
         raise InvalidInput("a collection's name cannot be empty")
-    return _text(value, MAX_NAME_BYTES, "a collection's", "name")
+    return checked
+
+
+def choice(value: Any, what: str, *classes: type) -> Any:
+    """None, the name of a built-in metric, scheme or extractor, or an instance of one of these classes."""
+    return value if value is None or isinstance(value, classes) else _text(value, MAX_NAME_BYTES, what)
+
+
+def flag(value: Any, what: str) -> bool:
+    if (value := frames.plain(value, what)) is not None and not isinstance(value, int):
+        raise InvalidInput(f"{what} must be True or False, not a {type(value).__name__}")
+    return bool(value)
 
 
 def goal(k: Any, radius: Any, where: Where | None) -> Goal:
-    if radius is not None and (not isinstance(radius, Real) or radius != radius):
+    k, radius = frames.plain(k, "k"), frames.plain(radius, "radius")
+    if radius is not None and (
+        not isinstance(radius, Real) or isinstance(radius, np.timedelta64) or radius != radius
+    ):
         raise InvalidInput("radius must be a number")
     if isinstance(radius, int) and abs(radius) > sys.float_info.max:
         raise InvalidInput("radius is too large for a float; leave it out, or pass math.inf")
-    if k is not None and (isinstance(k, bool) or not isinstance(k, Integral) or not 1 <= int(k) <= MAX_K):
+    if k is not None and (isinstance(k, bool) or not isinstance(k, int) or not 1 <= k <= MAX_K):
         raise InvalidInput(f"k must be a whole number from 1 to {MAX_K:,}")
     limit = int(k) if k is not None else DEFAULT_K if radius is None else None
     return Goal(limit, math.inf if radius is None else float(radius), parse_filter(where))
@@ -73,7 +87,9 @@ def goal(k: Any, radius: Any, where: Where | None) -> Goal:
 
 def _text(value: Any, max_bytes: int, *what: object) -> str:
     if not isinstance(value, str):
-        problem = f"must be a string, not {type(value).__name__}"
+        value = frames.plain(value, " ".join(map(str, what)))
+    if not isinstance(value, str):
+        problem = f"must be a string, not {type(value).__name__}; convert it to one"
     else:
         try:
             if len(value.encode()) <= max_bytes:

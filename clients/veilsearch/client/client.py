@@ -4,13 +4,12 @@ import logging
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from numbers import Real
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import platformdirs
 
-from veilsearch.client import arguments, handles
+from veilsearch.client import arguments, frames, handles
 from veilsearch.client.collection import Collection, not_copied
 from veilsearch.client.errors import AlreadyExists, Damaged, IntegrityError, InvalidInput, NotFound
 from veilsearch.client.images.album import metric_for
@@ -60,7 +59,11 @@ class Client:
     ) -> None:
         if not isinstance(key, Key):
             raise InvalidInput("key must be a Key, from Key.load(path) or Key.generate()")
-        if not all(isinstance(setting, Real) for setting in (timeout_s, cache_bytes)):
+        timeout_s, cache_bytes = (
+            frames.plain(timeout_s, "timeout_s"),
+            frames.plain(cache_bytes, "cache_bytes"),
+        )
+        if not all(isinstance(setting, int | float) for setting in (timeout_s, cache_bytes)):
             raise InvalidInput("timeout_s and cache_bytes must be numbers")
         if not timeout_s > 0 or cache_bytes < 0:
             raise InvalidInput("timeout_s must be above 0, and cache_bytes at least 0")
@@ -123,7 +126,11 @@ class Client:
         With `exist_ok`, an existing one is returned if it has this metric and any other settings given.
         """
         self._key.require_owner()
-        if extractor is not None:
+        name, options = arguments.name(name), frames.plain_options(options)
+        metric, scheme = arguments.choice(metric, "metric", Metric), arguments.choice(scheme, "scheme")
+        exist_ok = arguments.flag(exist_ok, "exist_ok")
+        allow_leakage = arguments.flag(allow_leakage, "allow_leakage")
+        if (extractor := arguments.choice(extractor, "extractor", Extractor)) is not None:
             extractor, metric = resolve(extractor), metric_for(extractor, metric)
         if metric is None:
             raise InvalidInput('a collection needs a metric, such as "l2", or for images extractor="global"')
@@ -160,7 +167,9 @@ class Client:
 
         `take_over` takes an oblivious collection from a client that stopped without closing.
         """
-        slot = self._slot(name)
+        slot, metric = self._slot(name), arguments.choice(metric, "metric", Metric)
+        extractor = arguments.choice(extractor, "extractor", Extractor)
+        take_over = arguments.flag(take_over, "take_over")
         contents = self._existing(slot, slot.refresh(Meter()).contents)
         collection = handles.open_checked(
             slot, contents, metric, None if extractor is None else resolve(extractor)

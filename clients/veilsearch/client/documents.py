@@ -9,13 +9,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from veilsearch.client import frames
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.limits import MAX_INTEGER_BITS, MAX_JSON_BYTES, MAX_JSON_DEPTH
 
 Moment = date | time | np.datetime64  # a datetime is a date, and pandas' Timestamp is a datetime
 
-# Made once, and with dict ahead of the slow check for a Mapping, since a load tests every value.
-_LISTS, _MAPPINGS = (list, tuple), (dict, Mapping)
+_CONTAINERS = (dict, list, tuple)  # made once, since a load tests every value
 _TOO_LARGE = f"is larger than {MAX_JSON_BYTES >> 10} KiB; large things belong in a payload"
 _MIDNIGHT, _IN_UTC = "T00:00:00", "+00:00"
 _ISO_TEXT = re.compile(r"(\d{4}-\d\d-\d\d)(?:(T\d\d:\d\d:\d\d(?:\.\d+)?)(?:\+00:00)?)?", re.ASCII)
@@ -26,10 +26,11 @@ def encode(document: object, what: str, *, sets_under: Container[str] = ()) -> b
 
     A set has no order to store, so it stands for a list only under the keys in `sets_under`.
     """
-    if not isinstance(document, _MAPPINGS):
-        raise InvalidInput(f"{what} must be a dict, not {type(document).__name__}")
+    given, document = type(document), frames.plain(document, what)
+    if not isinstance(document, dict | Mapping):  # dict first, since the check for a Mapping is slow
+        raise InvalidInput(f"{what} must be a dict, not {given.__name__}")
     try:
-        encoded = msgspec.json.encode(_plain(document, 1, [MAX_JSON_BYTES], sets_under))
+        encoded = msgspec.json.encode(_Copier(what, sets_under).copy(document))
     except UnicodeEncodeError:
         raise InvalidInput(f"{what} holds text that is not valid Unicode") from None
     except ValueError as error:
@@ -79,51 +80,51 @@ def spellings(text: str) -> list[str]:
     return [day] * (clock == _MIDNIGHT) + [day + clock, day + clock + _IN_UTC]
 
 
-def _plain(value: Any, depth: int, budget: list[int], sets_under: Container[str]) -> object:
-    """A copy made of JSON's own types alone, so that what is read back equals what was stored."""
-    budget[0] -= len(value) if isinstance(value, str) else 1
-    if budget[0] < 0:
-        raise ValueError(_TOO_LARGE)
-    if isinstance(value, str):
-        return str.__str__(value)  # its characters, whatever a subclass such as an Enum prints
-    if value is None or value is True or value is False:
-        return value
-    if isinstance(value, int):
-        if value.bit_length() > MAX_INTEGER_BITS:
-            raise ValueError(f"holds an integer of over {MAX_INTEGER_BITS} bits; convert it to text")
-        return int(value)
-    if isinstance(value, float):
-        if not math.isfinite(value):
-            raise ValueError("holds NaN or infinity, which JSON lacks; use None")
-        return float(value)
-    if not isinstance(value, _LISTS) and not isinstance(value, _MAPPINGS):
-        return _plain(_converted(value), depth, budget, sets_under)
-    if depth > MAX_JSON_DEPTH:
-        raise ValueError(f"is nested more than {MAX_JSON_DEPTH} levels deep")
-    if isinstance(value, _LISTS):
-        return [_plain(item, depth + 1, budget, sets_under) for item in value]
-    copy = {}
-    for key, item in value.items():
-        if not isinstance(key, str):
-            raise ValueError("has a key that is not a string")
-        if sets_under and key in sets_under and isinstance(item, Set):
-            item = list(item)
-        copy[str.__str__(key)] = _plain(item, depth + 1, budget, sets_under)
-    return copy
+class _Copier:
+    """Copies one document into JSON's own types, so that what is read back equals what was stored."""
 
+    def __init__(self, what: str, sets_under: Container[str]) -> None:
+        self._what, self._sets_under = what, sets_under
+        self._budget = MAX_JSON_BYTES  # stops the copy of a huge document early
 
-def _converted(value: Any) -> object:
-    """A value of a type that JSON lacks, one step nearer to JSON's own."""
-    if isinstance(value, Moment):
-        return iso_text(value)
-    if isinstance(value, np.ndarray | np.generic):
-        if value.dtype.kind in "Mm":  # tolist() would turn nanoseconds into bare integers
-            if isinstance(value, np.ndarray):
-                return list(value) if value.ndim else value[()]
-        elif not isinstance(listed := value.tolist(), np.ndarray | np.generic):
-            return listed
-    elif hasattr(value, "tolist"):
-        return value.tolist()
-    raise ValueError(
-        f"holds a {type(value).__name__}, which JSON lacks; convert it to text, a number or a list"
-    )
+    def copy(self, value: Any, depth: int = 1) -> object:
+        self._budget -= len(value) if isinstance(value, str) else 1
+        if self._budget < 0:
+            raise ValueError(_TOO_LARGE)
+        if isinstance(value, str):
+            return str.__str__(value)  # its characters, whatever a subclass such as an Enum prints
+        if value is None or value is True or value is False:
+            return value
+        if isinstance(value, int):
+            if value.bit_length() > MAX_INTEGER_BITS:
+                raise ValueError(f"holds an integer of over {MAX_INTEGER_BITS} bits; convert it to text")
+            return int(value)
+        if isinstance(value, float):
+            if not math.isfinite(value):
+                raise ValueError("holds NaN or infinity, which JSON lacks; use None")
+            return float(value)
+        if not isinstance(value, _CONTAINERS):
+            return self.copy(self._converted(value), depth)
+        if depth > MAX_JSON_DEPTH:
+            raise ValueError(f"is nested more than {MAX_JSON_DEPTH} levels deep")
+        if not isinstance(value, dict):
+            return [self.copy(item, depth + 1) for item in value]
+        copy = {}
+        for key, item in value.items():
+            if not isinstance(key, str):
+                raise ValueError("has a key that is not a string")
+            if key in self._sets_under and isinstance(item, Set):
+                item = list(item)
+            copy[str.__str__(key)] = self.copy(item, depth + 1)
+        return copy
+
+    def _converted(self, value: Any) -> object:
+        if isinstance(value, Moment):
+            return iso_text(value)
+        if type(converted := frames.plain(value, f"a value in {self._what}")) is not type(value):
+            return converted
+        if isinstance(value, Mapping):
+            return dict(value)
+        raise ValueError(
+            f"holds a {type(value).__name__}, which JSON lacks; use text, a number, a list or None"
+        )

@@ -15,6 +15,7 @@ _KINDS: dict[str, tuple[Kind, ...]] = {
     "emd": ("signature",),
     "graph": ("graph",),
     "jaccard": ("set", "categories", "vector"),
+    "bits": ("text", "vector"),
     "hamming": ("vector", "categories", "text"),
 }
 

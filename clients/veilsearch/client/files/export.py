@@ -107,6 +107,8 @@ class _Layout:
             self.dtypes.add(vector.dtype)
             self._plain_dtype = None if vector.dtype == bool else vector.dtype
             value = (vector.astype(np.uint8) if vector.dtype == bool else vector).tolist()
+        elif isinstance(value, bytes):  # a hash, which `bits` also reads as hexadecimal text
+            value = value.hex()
         elif self.kind == "signature":
             value = [np.asarray(part).tolist() for part in value]
         elif self.kind == "set":
@@ -137,7 +139,7 @@ def _is_plain_name(name: str) -> bool:
 
 def _kind(record: Exportable) -> Kind:
     obj = record.object
-    if isinstance(obj, str):
+    if isinstance(obj, str | bytes):
         return "text"
     for kind, columns in COMPOUND_COLUMNS.items():
         if getattr(obj, "_fields", None) == columns:

@@ -1,5 +1,6 @@
 """The built-in distances, each from one batch to another, in float64."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -65,6 +66,12 @@ def negative_dot(a: Batch, b: Batch) -> Matrix:
 
 def differing_numbers(a: Batch, b: Batch) -> Matrix:
     return _floats(np.rint(cdist(a, b, "hamming") * a.shape[1]))
+
+
+def differing_bits(a: Batch, b: Batch) -> Matrix:
+    word = f"u{math.gcd(a.shape[1], 8)}"  # the widest that the rows divide into
+    a, b = (np.ascontiguousarray(batch).view(word) for batch in (a, b))
+    return _one_to_many(a, b, lambda row, rows: np.bitwise_count(rows ^ row).sum(axis=1))
 
 
 def differing_characters(a: Batch, b: Batch) -> Matrix:

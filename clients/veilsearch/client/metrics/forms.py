@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from veilsearch.client import frames
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.limits import MAX_DIMENSIONS, MAX_OBJECT_BYTES
 
@@ -110,10 +111,10 @@ class Packable(Form):
 
 class Text(Packable):
     def checked(self, item: Any, label: str) -> str:
-        if not isinstance(item, str):
+        if not isinstance(item := frames.plain(item, label), str):
             raise InvalidInput(f"{label} is a {type(item).__name__}, where the collection holds strings")
         self.check_width(item, label)
-        return str.__str__(item)
+        return item
 
     def export(self, item: str) -> str:
         return item
@@ -136,7 +137,7 @@ class Categories(Packable):
     """Rows of a table. Two values match when they are equal and in the same column."""
 
     def checked(self, item: Any, label: str) -> list[Any]:
-        if not isinstance(item, list | tuple | np.ndarray):
+        if not isinstance(item := frames.plain(item, label), list | tuple):
             raise InvalidInput(f"{label} is a {type(item).__name__}, where the collection holds table rows")
         try:
             self.check_width(item, label)
@@ -161,7 +162,7 @@ class Categories(Packable):
 
 
 def tokens(items: Iterable[Any], label: str) -> list[Any]:
-    plain = [item if type(item) is str else _base_value(item) for item in items]
+    plain = [item if type(item) is str else _base_value(item, label) for item in items]
     for token in plain:
         if not (token is None or isinstance(token, str | bytes | int | float)):
             raise InvalidInput(f"{label} holds a {type(token).__name__}; use strings or numbers")
@@ -170,9 +171,5 @@ def tokens(items: Iterable[Any], label: str) -> list[Any]:
     return plain
 
 
-def _base_value(item: Any) -> Any:
-    if isinstance(item, str):
-        return str.__str__(item)
-    if isinstance(item, float):
-        return float(item)
-    return item.item() if isinstance(item, np.generic) else item
+def _base_value(item: Any, label: str) -> Any:
+    return float(item) if isinstance(item, float) else frames.plain(item, label)

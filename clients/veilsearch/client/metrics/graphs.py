@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from veilsearch.client import frames
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.limits import MAX_GRAPH_NODES
 from veilsearch.client.metrics.forms import Batch, Packable, boxed, tokens
@@ -53,7 +54,7 @@ class _Held:
 class Graphs(Packable):
     def checked(self, item: Any, label: str) -> list[Any]:
         try:
-            nodes, edges = item
+            nodes, edges = (frames.plain(part, label) for part in frames.plain(item, label))
             nodes, edges = tokens(nodes, label), [tokens(edge, label) for edge in edges]
         except (TypeError, ValueError):
             raise InvalidInput(f"{label} is not a graph; pass Graph(node labels, edges)") from None

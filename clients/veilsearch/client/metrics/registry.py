@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from veilsearch.client import frames
 from veilsearch.client.errors import InvalidInput
-from veilsearch.client.frames import exact_array
 from veilsearch.client.metrics import distances
 from veilsearch.client.metrics.custom import Metric, custom_space
 from veilsearch.client.metrics.emd import emd_space
 from veilsearch.client.metrics.forms import Categories, Label, Layout, Sets, Text
 from veilsearch.client.metrics.graphs import graph_space
+from veilsearch.client.metrics.hashes import Hashes, HexHashes, packed
 from veilsearch.client.metrics.signatures import as_array
 from veilsearch.client.metrics.space import Space
 from veilsearch.client.metrics.vectors import Bits, Directions, Vectors
@@ -39,6 +40,10 @@ METRICS: dict[str, dict[str, Callable[[int | None], Space]]] = {
         "vectors": lambda width: Space(Vectors(width), distances.differing_numbers),
         "strings": lambda width: Space(Text(width), distances.differing_characters),
         "categories": lambda width: Space(Categories(width), distances.differing_categories),
+    },
+    "bits": {
+        "bytes": lambda width: Space(Hashes(width), distances.differing_bits),
+        "hex": lambda width: Space(HexHashes(width), distances.differing_bits),
     },
     "jaccard": {
         "sets": lambda width: Space(Sets(None), distances.jaccard_sets),
@@ -73,12 +78,14 @@ def open_space(metric: str | Metric, layout: Layout) -> Space:
 
 def infer_layout(metric: str, objects: Sequence[Any], label: Label) -> Layout:
     """The layout that a collection's first objects call for."""
-    forms, first = METRICS[metric], objects[0]
+    forms, first = METRICS[metric], frames.plain(objects[0], label(0))
     if "graphs" in forms:
         return Layout("graphs")
     if "signatures" in forms:
         return Layout("signatures", as_array(first, label(0)).shape[1] - 1)
-    form = next((form for form in _forms_of(objects) if form in forms), None)
+    if "bytes" in forms:
+        return Layout("hex" if isinstance(first, str) else "bytes", len(packed(objects, 0, label(0))))
+    form = next((form for form in _forms_of(first, objects) if form in forms), None)
     if form is None:
         raise InvalidInput(
             f"{label(0)} is a {type(first).__name__}, but {metric} compares {' or '.join(forms)}"
@@ -87,9 +94,8 @@ def infer_layout(metric: str, objects: Sequence[Any], label: Label) -> Layout:
     return Layout(form, len(first) if fixed else None)
 
 
-def _forms_of(objects: Sequence[Any]) -> list[str]:
+def _forms_of(first: Any, objects: Sequence[Any]) -> list[str]:
     """What these objects could be, likeliest first."""
-    first = objects[0]
     if isinstance(first, str):
         return ["strings"]
     if isinstance(first, Set):
@@ -97,8 +103,8 @@ def _forms_of(objects: Sequence[Any]) -> list[str]:
     if not isinstance(first, Sized) or isinstance(first, bytes | dict) or getattr(first, "ndim", 1) == 0:
         return []
     try:
-        values = exact_array(objects)
-    except ValueError:  # ragged, which the form will report by row
+        values = frames.as_array(objects, "the objects")
+    except InvalidInput:  # such as ragged rows, which the form will report by row
         values = np.asarray(None)
     if values.dtype.kind not in "biuf":
         return ["categories", "vectors"]

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from veilsearch.client import frames
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.limits import MAX_MAGNITUDE, MAX_OBJECT_BYTES
 from veilsearch.client.metrics.forms import Batch, Form, Label, boxed, spans
@@ -28,9 +29,10 @@ class Signature(NamedTuple):
 
 def as_array(item: Any, label: str) -> NDArray[np.float64]:
     """A user's signature, as a batch holds it. Points on a line may be plain numbers."""
+    item = frames.plain(item, label)
     try:
         pair = (item["points"], item["weights"]) if isinstance(item, Mapping) else item
-        points, weights = map(np.asarray, pair)
+        points, weights = (frames.as_array(part, label) for part in pair)
         sound = {points.dtype.kind, weights.dtype.kind} <= set("biuf") and weights.ndim == 1
     except (TypeError, ValueError, KeyError):
         sound = False

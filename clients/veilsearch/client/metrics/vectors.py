@@ -4,13 +4,14 @@ A packed run is three bytes (the type as given, the type as stored, decimal plac
 """
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from veilsearch.client.errors import InvalidInput
-from veilsearch.client.frames import exact_array
+from veilsearch.client.frames import as_array
 from veilsearch.client.limits import LARGEST_EXACT_INTEGER, MAX_MAGNITUDE
 from veilsearch.client.metrics.forms import Batch, Form, Label, spans
 
@@ -25,11 +26,7 @@ VALUES_PER_CHECK = 1 << 20  # so that a memory-mapped file is checked without be
 class Vectors(Form):
     def prepare(self, objects: Sequence[Any], label: Label) -> Batch:
         batch = self._as_array(objects, label)
-        step = max(1, VALUES_PER_CHECK // batch.shape[1])
-        for start in range(0, len(batch), step):
-            for bad, problem in self.problems(batch[start : start + step]):
-                if bad.any():
-                    raise InvalidInput(f"{label(start + int(bad.argmax()))} {problem}")
+        self._check(batch, label)
         return batch
 
     def problems(self, rows: Batch) -> Iterable[tuple[Any, str]]:
@@ -63,24 +60,31 @@ class Vectors(Form):
         _, sample = _narrow(batch[:: len(batch) // 64 + 1])
         return np.full(len(batch), sample[0].nbytes)
 
-    def export(self, item: Batch) -> Batch:
+    def export(self, item: Batch) -> Any:
         return item.copy()
 
+    def _check(self, batch: Batch, label: Label) -> None:
+        step = max(1, VALUES_PER_CHECK // batch.shape[1])
+        for start in range(0, len(batch), step):
+            for bad, problem in self.problems(batch[start : start + step]):
+                if bad.any():
+                    raise InvalidInput(f"{label(start + int(bad.argmax()))} {problem}")
+
     def _as_array(self, objects: Sequence[Any], label: Label) -> Batch:
-        for row, item in enumerate(() if isinstance(objects, np.ndarray) else objects):
-            if isinstance(item, np.ndarray) and hasattr(item, "mask") and item.mask.any():
-                raise InvalidInput(f"{label(row)} has a masked value; fill it in")
-        batch = _numeric(objects)
-        if batch is None or batch.ndim != 2:
-            rows = []
-            for row, item in enumerate(objects):
-                if (values := _numeric(item)) is None or values.ndim != 1:
-                    raise InvalidInput(f"{label(row)} is not a row of floats, or of integers up to ±2^53")
-                self.check_width(values, label(row))
-                rows.append(values)
-            batch = np.stack(rows)
-        self.check_width(batch[0], label(0))
-        return batch
+        with suppress(InvalidInput):  # row by row, the error can name the row
+            if (batch := _numeric(objects, "the objects")) is not None and batch.ndim == 2:
+                self.check_width(batch[0], label(0))
+                return batch
+        return np.stack([self._as_row(item, label(row)) for row, item in enumerate(objects)])
+
+    def _as_row(self, item: Any, label: str) -> Batch:
+        if (values := _numeric(item, label)) is None or values.ndim == 0:
+            raise InvalidInput(f"{label} is not a row of floats, or of integers up to ±2^53")
+        if values.ndim > 1:
+            raise InvalidInput(f"{label} has the shape {values.shape}; a vector has one axis, so flatten it")
+        self.check_width(values, label)
+        self._check(values[None], lambda _: label)  # before a row of floats beside it rounds its integers
+        return values
 
     def _row_bytes(self, stored: np.dtype[Any]) -> int:
         width = self.width or 0
@@ -110,13 +114,10 @@ class Bits(Vectors):
         yield ((rows != 0) & (rows != 1)).any(axis=1), "holds a value other than 0 and 1, among fingerprints"
 
 
-def _numeric(values: Any) -> Batch | None:
-    try:
-        array = exact_array(values)
-        if array.dtype == object:  # as from pandas' nullable types
-            array = exact_array(array.tolist())
-    except ValueError:  # ragged
-        return None
+def _numeric(values: Any, what: str) -> Batch | None:
+    array = as_array(values, what)
+    if array.dtype == object:  # as from pandas' nullable types, or a column of vectors
+        array = as_array(array.tolist(), what)
     if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
         return None
     return array.astype(array.dtype.newbyteorder("<"), copy=False)

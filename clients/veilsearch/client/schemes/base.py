@@ -9,8 +9,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import msgspec
-import numpy as np
 
+from veilsearch.client import frames
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.metrics import Batch
 from veilsearch.client.metrics.registry import NOT_METRICS
@@ -44,11 +44,8 @@ class Scheme(ABC):
 
     @classmethod
     def parse_options(cls, given: Mapping[str, Any]) -> Options:
-        plain = {
-            name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()
-        }
         try:
-            return msgspec.convert(plain, cls.options_type)
+            return msgspec.convert(frames.plain_options(given), cls.options_type)
         except msgspec.ValidationError as error:
             known = ", ".join(cls.options_type.__struct_fields__) or "none"
             raise InvalidInput(f"bad option: {error}; this scheme's options are {known}") from None

@@ -61,6 +61,13 @@ def _blank_share(row: Batch, gap: float, random: Generator) -> Batch:
     return _blank(row, next(n for n in count() if 2 * n / (len(row) + n) >= gap), random)
 
 
+def _flip(row: Batch, gap: float, random: Generator) -> Batch:
+    bits = np.unpackbits(row)
+    _require(gap, len(bits))
+    bits[random.permutation(len(bits))[: math.ceil(gap)]] ^= 1
+    return np.packbits(bits)
+
+
 def _misspell(text: str, gap: float, random: Generator) -> str:
     """Each character that the text lacks costs one edit, wherever it stands."""
     foreign = next(character for character in map(chr, count(0xE000)) if character not in text)
@@ -105,6 +112,8 @@ MOVES: dict[tuple[str, str], Move] = {
     ("hamming", "vectors"): _blank,
     ("hamming", "categories"): _blank,
     ("hamming", "strings"): _misspell_in_place,
+    ("bits", "bytes"): _flip,
+    ("bits", "hex"): _flip,
     ("jaccard", "categories"): _blank_share,
     ("jaccard", "sets"): _thin_set,
     ("jaccard", "bits"): _thin_bits,

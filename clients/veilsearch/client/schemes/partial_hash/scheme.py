@@ -67,8 +67,10 @@ class PartialHash(TableScheme[Root]):
 
     @classmethod
     def check_metric(cls, metric: str, options: Options) -> None:
-        if metric != "hamming":
-            raise InvalidInput(f'partial-hash searches hashes under the metric "hamming", not {metric}')
+        if metric not in ("hamming", "bits"):
+            raise InvalidInput(
+                f'partial-hash searches hashes under the metrics "hamming" and "bits", not {metric}'
+            )
 
     @property
     def anonymous(self) -> bool:
@@ -80,7 +82,7 @@ class PartialHash(TableScheme[Root]):
         return super().wants_rebuild(changed) or len(self._order) < min(allowed, self._width)
 
     def build(self, draft: Draft, records: Records) -> Steps[Places]:
-        hashes = _bits(records.objects, records.ids)
+        hashes = self._bits(records.objects, records.ids)
         if self._policy:
             allowed = masks.bits_allowed(len(records), self._policy)
             self._order = masks.extended_order(hashes, self._order, allowed)
@@ -89,11 +91,11 @@ class PartialHash(TableScheme[Root]):
         return self.write_rows(draft, {}, records, list(map(NewRow, _packed(hashes))))
 
     def edit(self, draft: Draft, removed: Places, added: Records) -> Steps[Places]:
-        keys = _packed(_bits(added.objects, added.ids)) if len(added) else []
+        keys = _packed(self._bits(added.objects, added.ids)) if len(added) else []
         return self.write_rows(draft, removed, added, list(map(NewRow, keys)))
 
     def search(self, searches: Sequence[Nearest]) -> Steps[None]:
-        queries, revealed = _bits(np.concatenate([search.query for search in searches])), self._masks()
+        queries, revealed = self._bits(np.concatenate([search.query for search in searches])), self._masks()
         goal = searches[0].goal
         if goal.where is None or goal.k is None:
             yield from together(map(self._look_up, searches, queries, [revealed] * len(searches)))
@@ -119,7 +121,7 @@ class PartialHash(TableScheme[Root]):
             places, nearest.offered = yield from table.within(key, _packed(revealed), radius, limit)
             if not len(shelf := (yield from table.read([place for place in places if place not in seen]))):
                 return
-            if not masks.matching(shelf.objects, query, revealed, radius).all():
+            if not masks.matching(self._unpacked(shelf.objects), query, revealed, radius).all():
                 raise IntegrityError("the server sent a record that does not match the query; run `verify`")
             distances = nearest.space.distances(nearest.query, shelf.objects)[0]
             nearest.rank(shelf, np.arange(len(shelf)), distances)
@@ -129,7 +131,15 @@ class PartialHash(TableScheme[Root]):
 
     @property
     def _width(self) -> int:
-        return self.snapshot.space.form.width or 0
+        """In bits."""
+        return (self.snapshot.space.form.width or 0) * (8 if self.snapshot.state.metric == "bits" else 1)
+
+    def _unpacked(self, objects: Batch) -> Batch:
+        """A value for each bit."""
+        return np.unpackbits(objects, axis=1) if self.snapshot.state.metric == "bits" else objects
+
+    def _bits(self, objects: Batch, ids: Batch | None = None) -> Bits:
+        return _checked(self._unpacked(objects), ids)
 
     def _masks(self) -> Bits:
         if anonymity := self.options.anonymity:
@@ -138,7 +148,7 @@ class PartialHash(TableScheme[Root]):
         return masks.piece_masks(self.snapshot.secret("masks"), lengths, self.options.omitted_bits)
 
 
-def _bits(objects: Batch, ids: Batch | None = None) -> Bits:
+def _checked(objects: Batch, ids: Batch | None) -> Bits:
     if objects.ndim != 2 or objects.dtype.kind not in "biuf" or objects.shape[1] > MAX_BITS:
         raise InvalidInput(
             f'partial-hash takes rows of up to {MAX_BITS:,} zeros and ones, or images with extractor="hash"'
