@@ -39,6 +39,15 @@ class Tap:
         calls, self.calls = self.calls, []
         return calls
 
+    def crash(self):
+        """End the client as a kill would, with nothing more sent."""
+        self.take()
+        self._client._driver.close()
+
+    def paths(self):
+        """The buckets that each operation so far has asked for."""
+        return [call.read for call in self.take() if call.read and call.manifest_bytes]
+
     def read(self, requests):
         call = Call("read", split_addresses(b"".join(request.addresses for request in requests)))
         call.manifest_bytes = sum(len(request.commit.manifest) for request in requests)

@@ -147,8 +147,12 @@ def test_an_oblivious_collection_is_recovered_and_taken_over_at_another_replica(
         old.update(batch, [{"by": "first"}] * 8)
         # Of its three operations, the second has stored half of the batch and the third only its intent.
         cut_short(first, lambda: old.upsert(batch, -rows[:8], [{"by": "nobody"}] * 8), write_backs=2)
+        waiting, second._driver.timeout_s = (
+            second.collection("c"),
+            0.2,
+        )  # for the claim; the link keeps its own
         with pytest.raises(Unavailable, match="in use"):
-            second.collection("c").get(batch)
+            waiting.get(batch)
 
         fenced = second.collection("c", take_over=True)
         assert [record.metadata for record in fenced.get(batch).values()] == [{"by": "first"}] * 8

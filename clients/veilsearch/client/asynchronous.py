@@ -105,6 +105,10 @@ class AsyncPayload(_Facade[BinaryIO]):
 class AsyncCollection(_Facade[Collection]):
     """A Collection whose methods are awaited. `iter_nearest` and `export` are for `async for`."""
 
+    def __init__(self, blocking: Collection, workers: ThreadPoolExecutor) -> None:
+        super().__init__(blocking, workers)
+        blocking._watch_signals()  # the workers cannot set a signal's handler
+
     @property
     def name(self) -> str:
         return self._blocking.name

@@ -267,6 +267,9 @@ class Collection:
     def _accepted(self) -> None:
         """The user has gone back to an older version."""
 
+    def _watch_signals(self) -> None:
+        """Prepare to free on SIGTERM what the collection holds. It takes effect only on the main thread."""
+
     def _queries(self, objects: Sequence[Any]) -> Callable[[Reader], Batch]:
         """Prepares queries for a version. A search may restart on a newer one, and reads its images once."""
 

@@ -1,6 +1,5 @@
 """The Collection interface over a Holder, and what an oblivious collection refuses."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ from veilsearch.client.filters import Where, parse_filter
 from veilsearch.client.images.album import Album
 from veilsearch.client.keys import Key
 from veilsearch.client.link.meter import Meter
+from veilsearch.client.oblivious import shutdown
 from veilsearch.client.oblivious.holder import Holder
 from veilsearch.client.oblivious.operations import ObliviousReader, ObliviousWriter
 from veilsearch.client.results import Cost, Hit, Info, Result, Verified
@@ -19,13 +19,12 @@ from veilsearch.client.store.payloads import Payload
 from veilsearch.client.store.session import Session, Transaction, View
 from veilsearch.client.store.slot import Slot
 from veilsearch.client.store.snapshot import Progress, no_progress
-from veilsearch.v1.limits import LEASE_BYTES
 
 T = TypeVar("T")
 
 
 class _HeldSession(Session):
-    """Nothing is tried twice here: while this client holds the collection, no other moves its head."""
+    """A session that never retries: no other client commits while this one holds the claim."""
 
     def read(self, operation: Callable[[View], T], meter: Meter | None = None) -> T:
         holder, meter = self.slot.holder, meter or Meter()
@@ -33,14 +32,9 @@ class _HeldSession(Session):
             return operation(holder.view(meter))
 
     def write(self, operation: Callable[[Transaction], T], progress: Progress | None = None) -> T:
-        holder, meter = self.slot.holder, Meter()
-        with holder.turn(self._collection_id, meter):
-            transaction = Transaction(self.slot, holder.head, None, meter, True)
-            transaction.begin(os.urandom(LEASE_BYTES), progress or no_progress)
-            result = operation(transaction)
-            if transaction.draft.changed:
-                holder.commit_rebuild(transaction)
-            return result
+        holder: Holder = self.slot.holder
+        with holder.turn(self._collection_id, meter := Meter()):
+            return holder.write(operation, meter, progress or no_progress)
 
 
 class ObliviousCollection(Collection):
@@ -50,9 +44,11 @@ class ObliviousCollection(Collection):
 
     def __init__(self, slot: Slot, collection_id: bytes, album: Album | None) -> None:
         with slot.writing:
-            slot.holder = slot.holder or Holder(slot)
+            slot.holder = slot.holder or Holder(slot, lambda draft: ObliviousWriter(draft).compact())
         super().__init__(_HeldSession(slot, collection_id, None), album)
+        self._collection_id = collection_id
         self._unheld = Collection(Session(slot, collection_id, None))  # for what the manifest alone answers
+        self._watch_signals()
 
     def upsert(
         self,
@@ -104,6 +100,13 @@ class ObliviousCollection(Collection):
 
     def verify(self, *, progress: Progress | None = None) -> Verified:
         return self._session.read(lambda view: ObliviousReader(view).verify(progress or no_progress))
+
+    def _watch_signals(self) -> None:
+        shutdown.handle_stop_signals()
+
+    def _accepted(self) -> None:
+        """Draw fresh leaves, since the server may have seen the present ones before it was rolled back."""
+        self._session.slot.holder.redraw_leaves(self._collection_id)
 
     def _search(self, objects: Sequence[Any], goal: Goal, options: Mapping[str, Any]) -> list[Result]:
         try:

@@ -1,50 +1,45 @@
-"""One client's hold on an oblivious collection: the claim, the two commits of an operation, and recovery.
+"""The ORAM state of a client that holds a collection: the two commits of an operation, and recovery.
 
-The first commit stores which entries are about to be read, in the round that reads their paths. The second
-writes the paths back. After any failure the state in memory is thrown away and loaded again, and a stored
-intent is carried out first, so the server sees the same paths again and never some of them among others.
+The first commit stores the intent, the record numbers about to be read, in the round that reads their paths.
+The second writes the paths back. After any failure the state in memory is thrown away and loaded again, and
+an unfinished read is repeated first, so the server sees the same paths and never some of them among others.
 """
 
 import atexit
-import dataclasses
-import logging
 import os
 import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 
-from veilsearch.client.errors import IntegrityError, NotFound, Unavailable, VeilsearchError
+from veilsearch.client.errors import IntegrityError, Unavailable, VeilsearchError
 from veilsearch.client.link.meter import Meter
+from veilsearch.client.oblivious.claim import Claim, contents_of, head_after, manifest_for
 from veilsearch.client.schemes.oblivious.layout import Blocks, Root
 from veilsearch.client.schemes.oblivious.oram import Access, Edit, Oram
 from veilsearch.client.schemes.oblivious.tree import Integers
 from veilsearch.client.sealing import Kind
 from veilsearch.client.store.session import Transaction, View
-from veilsearch.client.store.slot import Contents, Moved, Slot, TrustedHead
-from veilsearch.client.store.snapshot import Draft, no_progress
+from veilsearch.client.store.slot import Moved, Slot, TrustedHead
+from veilsearch.client.store.snapshot import Draft, Progress, no_progress
 from veilsearch.client.store.state import State
-from veilsearch.v1.chain import version_of
 from veilsearch.v1.limits import LEASE_BYTES
-from veilsearch.v1.manifest_pb2 import Manifest, SignedManifest
 
-log = logging.getLogger("veilsearch")
+T = TypeVar("T")
 
 
 class Holder:
-    """Shared by all of one client's handles on a slot. Their operations take turns."""
+    """Shared by all of one client's handles on a slot. `rebuild` drafts a new tree, with fresh leaves."""
 
-    def __init__(self, slot: Slot) -> None:
-        self.oram: Oram | None = None  # also None until the first record is stored
-        self._slot, self._token = slot, os.urandom(16)
-        self._head: TrustedHead | None = None  # the version that `oram` stands for
+    def __init__(self, slot: Slot, rebuild: Callable[[Transaction], None]) -> None:
+        self.oram: Oram | None = None  # None until it is loaded, and until the first record is stored
+        self._slot, self._claim, self._rebuild = slot, Claim(slot), rebuild
+        self._head: TrustedHead | None = None  # the version that `oram` was loaded from or has advanced to
         self._access: Access | None = None
         self._writing_back: threading.Thread | None = None
-        self._sent = Root()  # with the last intent
-        self._claimed = False
 
     @property
     def head(self) -> TrustedHead:
@@ -53,7 +48,7 @@ class Holder:
 
     @property
     def root(self) -> Root:
-        return Root.of(self._contents.state)
+        return Root.of(contents_of(self.head).state)
 
     @property
     def reading(self) -> bool:
@@ -62,7 +57,7 @@ class Holder:
 
     @contextmanager
     def turn(self, collection_id: bytes | None, meter: Meter, take_over: bool = False) -> Iterator[None]:
-        """Hold the collection for one call. Paths that it leaves open are written back after it returns."""
+        """Hold the collection for one call. Paths that the call leaves open are written back after it."""
         self._slot.key.require_owner()
         self._slot.driver.check_usable()
         with self._slot.writing:
@@ -71,10 +66,11 @@ class Holder:
                 self._hold(collection_id, meter, take_over)
                 yield
             except Moved:
-                self._let_go()
-                self._claimable(self._slot.refresh(meter), collection_id, take_over=False)
+                self._unload()
+                self._claim.refuse_if_foreign(contents_of(self._slot.refresh(meter), collection_id))
                 raise Unavailable(
-                    "another client took the collection over, and nothing was changed; try again"
+                    "another client took the collection over or accepted it, and nothing was changed;"
+                    " try again"
                 ) from None
             finally:
                 if self._access:
@@ -83,30 +79,28 @@ class Holder:
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """Around steps that leave the state in memory ahead of the server's if they are cut short."""
+        """Discard the state in memory if the enclosed steps fail, since it may be ahead of the server's."""
         try:
             yield
         except BaseException:
-            self._let_go()
+            self._unload()
             raise
 
     def view(self, meter: Meter) -> View:
         return View(self._slot, self.head, None, meter, False)
 
     def read(self, wanted: Integers, meter: Meter) -> Blocks:
-        """Begin an operation, in one round, and return blocks among which are those wanted."""
+        """Begin an operation, in one round. Return the blocks of its paths, which include those wanted."""
         assert self.oram
         self.write_back()
         with self.changing():
             numbers = self.oram.padded(wanted)
-            addresses = self.oram.addresses(numbers)
-            self._sent = replace(self.root, intent=numbers.astype("<u4").tobytes())
-            self._contents.cache.note(self._sent.stash, self._sent.intent)
-            pages = self._commit_root(self._sent, addresses, meter)
+            addresses, intent = self.oram.addresses(numbers), numbers.astype("<u4").tobytes()
+            self._head, pages = self._claim.announce(self.head, intent, addresses, meter)
             if not pages.keys() >= set(addresses):
                 self.view(meter).check_unexpired()
                 raise IntegrityError("the server left out or altered a page; restore its data from a backup")
-            cipher = self._contents.epoch.cipher
+            cipher = contents_of(self.head).epoch.cipher
             self._access = self.oram.opened(numbers, [cipher.open(Kind.RECORDS, pages[a]) for a in addresses])
             return self._access.blocks
 
@@ -116,32 +110,53 @@ class Holder:
             return
         assert self.oram
         with self.changing():
-            meter, contents, root = Meter(), self._contents, self.root
+            meter, contents, root = Meter(), contents_of(self.head), self.root
             draft = Draft(self.view(meter).snapshot, contents.epoch.cipher, no_progress)
             draft.retire([root.stash])
-            outdated = [self.oram.ring[0], root.stash]
+            outdated = self.oram.ring[:1]
             root = replace(root, stash=self.oram.write_back(draft, access, edit), intent=b"")
-            # In the order of their addresses, like the lists, so that the order is no signal.
+            # Sorted by address, so that the order of the upload tells the server nothing.
             pages = [
                 page for _, page in sorted((draft.unsent[Kind.RECORDS] | draft.unsent[Kind.INDEX]).items())
             ]
-            manifest = self._manifest(root, state or contents.state)
+            manifest = manifest_for(self.head, root, state)
             self._slot.commit(self.head.version, manifest, meter, pages, draft.added, draft.retired)
             self._access = None
             contents.cache.save(draft.unsent[Kind.INDEX])
             contents.cache.discard(outdated)
-            self._advance(manifest)
+            self._head = head_after(self.head, manifest)
 
-    def commit_rebuild(self, transaction: Transaction) -> None:
-        transaction.version = self.head.version  # the write may have begun with some operations
-        try:
-            transaction.commit()
-        finally:
-            self._let_go()
+    def write(self, operation: Callable[[Transaction], T], meter: Meter, progress: Progress) -> T:
+        """Run a write, within a turn. Its operations commit themselves; a new tree is committed here."""
+        transaction = Transaction(self._slot, self.head, None, meter, True)
+        transaction.begin(os.urandom(LEASE_BYTES), progress)
+        result = operation(transaction)
+        if transaction.draft.changed:
+            transaction.version = self.head.version  # the write may have begun with some operations
+            try:
+                transaction.commit()
+            finally:
+                self._unload()
+        return result
 
     def take_over(self) -> None:
+        """Claim the collection at once. If another client held it, draw every leaf afresh."""
         with self.turn(None, Meter(), take_over=True):
             pass
+
+    def redraw_leaves(self, collection_id: bytes) -> None:
+        """Draw every leaf afresh or, if another client holds the collection, oblige that one to."""
+        with self._slot.writing:
+            self._wait()
+            self._unload()
+            held = self._claim.taken
+            if self._claim.mark_exposed():
+                try:
+                    with self.turn(collection_id, Meter()):
+                        pass
+                finally:
+                    if not held:
+                        self.close()
 
     def close(self) -> None:
         """Finish the last write-back, and leave the collection free for the next client."""
@@ -152,100 +167,34 @@ class Holder:
             return
         with self._slot.writing:
             self._wait()
-            claimed, self._claimed = self._claimed, False
-            try:
-                with suppress(Moved):
-                    if claimed:
-                        self._release(Meter())
-            except VeilsearchError as error:
-                log.warning("%r could not be closed, so it must be taken over: %s", self._slot.name, error)
-            self._let_go()
-
-    @property
-    def _contents(self) -> Contents:
-        assert self.head.contents
-        return self.head.contents
+            self._claim.release(self._head)
+            self._unload()
 
     def _hold(self, collection_id: bytes | None, meter: Meter, take_over: bool) -> None:
         slot, head = self._slot, self._head
         if head and not take_over and head.version == slot.head(meter).version >= slot.remembered():
-            self._claimable(head, collection_id, take_over)
+            contents_of(head, collection_id)
             return
-        self._let_go()
         with self.changing():
-            self._claim(collection_id, meter, take_over)
-            if (root := self.root).shape:
-                view = self.view(meter)
-                self.oram = view.run(Oram.load(view.snapshot, root))
-            if intent := self._unfinished():
+            self._load(collection_id, meter, take_over)
+            while self.root.exposed:
+                self.write(self._rebuild, meter, no_progress)
+                self._load(collection_id, meter, take_over=False)
+            if intent := self._claim.unfinished(self.root):
                 self.read(np.frombuffer(intent, "<u4"), meter)
                 self.write_back()
 
-    def _claim(self, collection_id: bytes | None, meter: Meter, take_over: bool) -> None:
-        """A commit of its own, so that of two clients that race, the loser has shown no paths."""
-        give_up = time.monotonic() + self._slot.driver.timeout_s
-        while True:
-            self._head = self._slot.refresh(meter)
-            root = self._claimable(self._head, collection_id, take_over)
-            if not self._claimed:
-                self._claimed = True
-                atexit.register(self.close)
-            try:
-                if root.holder != self._token:
-                    self._commit_root(replace(root, holder=self._token), [], meter)
-                return
-            except Moved:
-                if time.monotonic() > give_up:
-                    raise
-
-    def _claimable(self, head: TrustedHead, collection_id: bytes | None, take_over: bool) -> Root:
-        contents = head.contents
-        if (
-            not contents
-            or contents.state.scheme != "oblivious"
-            or collection_id not in (None, contents.epoch.collection_id)
-        ):
-            raise NotFound("the collection has been dropped; open or create it again")
-        root = Root.of(contents.state)
-        if root.holder not in (b"", self._token) and not take_over:
-            raise Unavailable(
-                f"the collection {self._slot.name!r} is in use by another client; close that one or, if it"
-                " has stopped, run `veilsearch take-over` or open the collection with take_over=True"
-            )
-        return root
-
-    def _release(self, meter: Meter) -> None:
-        self._head = self._head or self._slot.refresh(meter)
-        if self._head.contents and self._head.contents.state.scheme == "oblivious":
-            root = self.root
-            if root.holder == self._token:
-                self._commit_root(replace(root, holder=b"", intent=self._unfinished()), [], meter)
-
-    def _unfinished(self) -> bytes:
-        """The server may have seen an intent and not stored it, so this machine keeps it too."""
-        root = self.root
-        sent = self._sent.intent if self._sent.stash == root.stash else b""
-        return root.intent or sent or self._contents.cache.noted(root.stash)
-
-    def _commit_root(self, root: Root, addresses: list[bytes], meter: Meter) -> dict[bytes, bytes]:
-        manifest = self._manifest(root, self._contents.state)
-        pages = self._slot.commit_and_fetch(self.head.version, manifest, addresses, meter)
-        self._advance(manifest)
-        return pages
-
-    def _manifest(self, root: Root, state: State) -> Manifest:
-        manifest = Manifest(write_id=os.urandom(LEASE_BYTES), immediate=True)
-        self._contents.epoch.seal_state(manifest, root.within(state))
-        return manifest
-
-    def _advance(self, manifest: Manifest) -> None:
-        """To a commit that won. The slot's head will not do: a takeover may have followed already."""
-        version = version_of(SignedManifest(manifest=manifest.SerializeToString()), manifest)
-        contents = dataclasses.replace(self._contents, state=self._contents.epoch.open_state(manifest))
-        self._head = TrustedHead(version, contents)
+    def _load(self, collection_id: bytes | None, meter: Meter, take_over: bool) -> None:
+        self._unload()
+        if not self._claim.taken:
+            atexit.register(self.close)
+        self._head = self._claim.acquire(collection_id, meter, take_over)
+        if (root := self.root).shape:
+            view = self.view(meter)
+            self.oram = view.run(Oram.load(view.snapshot, root))
 
     def _finish(self) -> None:
-        """The caller has its answer. If this fails, the next call recovers, or reports why it cannot."""
+        """Write back in the background. If that fails, the next call recovers, or reports why it cannot."""
         with suppress(Moved, VeilsearchError):
             self.write_back()
 
@@ -254,5 +203,5 @@ class Holder:
             self._writing_back.join()
             self._writing_back = None
 
-    def _let_go(self) -> None:
+    def _unload(self) -> None:
         self._head = self.oram = self._access = None

@@ -3,7 +3,6 @@
 A page is named by its hash, so nothing here is ever stale. Records are never cached.
 """
 
-import os
 import shutil
 import threading
 from collections import OrderedDict
@@ -12,8 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from veilsearch.client.errors import VeilsearchError
-from veilsearch.client.sealing import SALT_BYTES, Kind, PageCipher
+from veilsearch.client.sealing import Kind, PageCipher
 from veilsearch.v1.chain import address_of
 
 T = TypeVar("T")
@@ -130,15 +128,6 @@ class Section:
 
     def save(self, sealed: dict[bytes, bytes]) -> None:
         self._cache.write(self._folder, sealed)
-
-    def note(self, name: bytes, plaintext: bytes) -> None:
-        """Leave something for the next process. It is sealed, and named by the caller and not by its hash."""
-        self.save({name: self._cipher.seal(Kind.STATE, plaintext, os.urandom(SALT_BYTES))})
-
-    def noted(self, name: bytes) -> bytes:
-        with suppress(OSError, VeilsearchError):
-            return self._cipher.open(Kind.STATE, (self._folder / name.hex()).read_bytes())
-        return b""
 
     def discard(self, addresses: Iterable[bytes]) -> None:
         self._cache.discard(self._folder, addresses)

@@ -97,10 +97,16 @@ class Slot:
                 " keys that were revoked may open it and what is added to it; to go back all the same,"
                 " accept it with --revoked (revoked=True), and then rotate"
             )
+        if contents := self._open(manifest, None):
+            self._versions.mark_restored(contents.state.generation)
         self._versions.start_again(self.address, self.name, seen.then(manifest, version))
         self._head = None
         self._cut_off(self._adopt(reply, version))
         return True
+
+    def was_restored(self, contents: Contents) -> bool:
+        """Whether this machine has ever gone back to a version of this generation."""
+        return self._versions.was_restored(contents.state.generation)
 
     def _cut_off(self, head: TrustedHead) -> None:
         """Commit a version that changes nothing, so that those which were given up can never follow it."""

@@ -95,6 +95,16 @@ class Versions:
         with self._locked():
             self._store(slot, name, msgspec.structs.replace(history, file=uuid4().hex))
 
+    def mark_restored(self, generation: bytes) -> None:
+        """Note, before going back to a version, that the server has seen its generation used further."""
+        with self._errors():
+            disk.make_folder(self._folder / "restored")
+            disk.replace(self._folder / "restored" / generation.hex(), b"")
+
+    def was_restored(self, generation: bytes) -> bool:
+        with self._errors():
+            return (self._folder / "restored" / generation.hex()).exists()
+
     def leave(self, slot: bytes) -> None:
         """Expect nothing in the slot. The history stays, in case its collection comes back."""
         with self._locked():

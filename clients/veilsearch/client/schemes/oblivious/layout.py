@@ -72,6 +72,12 @@ class Root(msgspec.Struct, frozen=True, array_like=True):
     model: bytes = b""
     stash: bytes = b""  # the page with the stash and the list of the journal's pages
     intent: bytes = b""  # the numbers whose paths are being read, until they are written back
+    exposed: bool = False  # the server may have seen any of the leaves, so no path may be read
+
+    @property
+    def has_paths(self) -> bool:
+        """False while the collection is so small that the stash holds every record."""
+        return bool(self.shape and self.shape.tree.levels)
 
     @classmethod
     def of(cls, state: State) -> Self:
