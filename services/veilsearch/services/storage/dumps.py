@@ -1,34 +1,56 @@
 """One version of a slot as a stream of pieces, out of any backend and into any other, in bounded memory."""
 
+import itertools
 import os
 import struct
 import time
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from operator import itemgetter
 from tempfile import TemporaryFile
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, ClassVar, Protocol
 
 from veilsearch.services.errors import CannotStore
 from veilsearch.services.storage import ledger
-from veilsearch.services.storage.base import Part, Piece, StoredHead, Vanished
+from veilsearch.services.storage.base import BlobWriter, Part, Piece, StoredHead, Vanished
 from veilsearch.v1 import chain
 from veilsearch.v1.index_pb2 import Row
 from veilsearch.v1.limits import ADDRESS_BYTES, LEASE_BYTES
 from veilsearch.v1.manifest_pb2 import Manifest, SignedManifest
 
-if TYPE_CHECKING:
-    from veilsearch.services.storage.backend import Backend
-
 PIN_S = 600.0  # how long a dump that has died holds up the sweep
 PIECE_BYTES = 4 << 20
+BATCH_BLOBS = 256
+TAKEN = "a collection is already stored there, and was left as it is"
 LISTED_BLOB = struct.Struct(f">{ADDRESS_BYTES}sQ")
 LIVE = (
     "LEFT JOIN retired ON retired.address = item.address"
-    " WHERE retired.address IS NULL AND lease NOT IN (SELECT id FROM leases)"
+    " WHERE retired.address IS NULL AND lease > 0 AND lease NOT IN (SELECT id FROM leases)"
 )
 
 
-def dump(backend: "Backend[Any]", slot: bytes) -> Generator[Piece, None, None]:
+class Items(Protocol):
+    """What dumping and loading need of a backend."""
+
+    page_order: ClassVar[str]
+
+    @property
+    def ledgers(self) -> ledger.Ledgers: ...
+
+    def stored_pages(self, slot: bytes, addresses: Sequence[bytes]) -> Iterator[bytes]: ...
+
+    def read_blob(self, slot: bytes, address: bytes, offset: int, length: int) -> bytes: ...
+
+    def stage(self, slot: bytes, lease: bytes, pages: Sequence[bytes]) -> None: ...
+
+    def create_blob(self, slot: bytes, lease: bytes, address: bytes) -> BlobWriter: ...
+
+    def put_blobs(self, slot: bytes, lease: bytes, blobs: Sequence[tuple[bytes, bytes]]) -> None: ...
+
+    def purge(self, slot: bytes, sequence: int) -> None: ...
+
+
+def dump(backend: Items, slot: bytes) -> Generator[Piece, None, None]:
     if not backend.ledgers.exists(slot):
         return
     with closing(_Pin(backend.ledgers, slot)) as pin, TemporaryFile() as pages, TemporaryFile() as blobs:
@@ -50,7 +72,7 @@ def dump(backend: "Backend[Any]", slot: bytes) -> Generator[Piece, None, None]:
                 yield piece
 
 
-def _pages(backend: "Backend[Any]", slot: bytes, listed: IO[bytes]) -> Iterator[Piece]:
+def _pages(backend: Items, slot: bytes, listed: IO[bytes]) -> Iterator[Piece]:
     listed.seek(0)
     while batch := chain.split_addresses(listed.read(ledger.ADDRESSES_PER_SELECT * ADDRESS_BYTES)):
         # A row goes only with its page, so if the pages are there afterwards, no row was missing.
@@ -66,7 +88,7 @@ def _pages(backend: "Backend[Any]", slot: bytes, listed: IO[bytes]) -> Iterator[
             yield Part.ROW, Row(number=number, address=address, key=key, tags=tags).SerializeToString()
 
 
-def _blobs(backend: "Backend[Any]", slot: bytes, listed: IO[bytes]) -> Iterator[Piece]:
+def _blobs(backend: Items, slot: bytes, listed: IO[bytes]) -> Iterator[Piece]:
     listed.seek(0)
     while blob := listed.read(LISTED_BLOB.size):
         address, size = LISTED_BLOB.unpack(blob)
@@ -101,33 +123,47 @@ class _Pin:
             db.run(query, self._token, until)
 
 
-def load(backend: "Backend[Any]", slot: bytes, pieces: Iterable[Piece], *, replace: bool) -> None:
+def load(backend: Items, slot: bytes, pieces: Iterable[Piece], *, replace: bool) -> None:
     with TemporaryFile() as rows:  # first, since nothing must be erased if it cannot be made
         if backend.ledgers.exists(slot):
             with backend.ledgers.transaction(slot, durable=True) as db:
                 if ledger.head(db) and not replace:
-                    raise CannotStore("a collection is already stored there, and was left as it is")
+                    raise CannotStore(TAKEN)
                 ledger.clear(db)  # without a head, this is what an interrupted load left
             backend.purge(slot, 0)
         backend.ledgers.create(slot)
-        upload = _Upload(backend, slot, rows)
+        upload = Upload(backend, slot, rows)
         upload.take(pieces)
-        upload.install()
+        with backend.ledgers.transaction(slot, durable=True) as db:
+            upload.install(db)
 
 
-class _Upload:
+class Upload:
     """A dump on its way in: its items are under a lease, and its rows wait in a file."""
 
-    def __init__(self, backend: "Backend[Any]", slot: bytes, rows: IO[bytes]) -> None:
+    def __init__(self, backend: Items, slot: bytes, rows: IO[bytes]) -> None:
         self._backend, self._slot, self._rows = backend, slot, rows
         self._lease, self._signed, self._items = os.urandom(LEASE_BYTES), b"", 0
         self._links: list[bytes] = []
 
     def take(self, pieces: Iterable[Piece]) -> None:
+        """Store the pages and blobs, and keep the rest for `install`."""
         pages: list[bytes] = []
-        size, blob = 0, None
-        with ExitStack() as open_blob:
-            for part, body in pieces:
+        blobs: list[tuple[bytes, bytes]] = []
+        size = 0
+
+        def flush() -> None:
+            if pages:
+                self._backend.stage(self._slot, self._lease, pages)
+            if blobs:
+                self._backend.put_blobs(self._slot, self._lease, blobs)
+
+        for part, run in itertools.groupby(pieces, itemgetter(0)):
+            bodies = (body for _, body in run)
+            for body in bodies:
+                if part is not Part.DATA and (size >= PIECE_BYTES or len(blobs) >= BATCH_BLOBS):
+                    flush()
+                    pages, blobs, size = [], [], 0
                 self._items += part in (Part.PAGE, Part.BLOB)
                 match part:
                     case Part.HEAD:
@@ -136,40 +172,41 @@ class _Upload:
                         self._links.append(body)
                     case Part.PAGE:
                         pages.append(body)
-                        if (size := size + len(body)) >= PIECE_BYTES:
-                            self._backend.stage(self._slot, self._lease, pages)
-                            pages, size = [], 0
+                        size += len(body)
                     case Part.ROW:
                         self._rows.write(len(body).to_bytes(4) + body)
                     case Part.BLOB:
-                        if blob:
-                            blob.finish()
-                            open_blob.close()
-                        blob = self._backend.create_blob(self._slot, self._lease, body)
-                        open_blob.callback(blob.close)
-                    case Part.DATA if blob:
-                        blob.write(body)
-            if blob:
-                blob.finish()
-        if pages:
-            self._backend.stage(self._slot, self._lease, pages)
+                        blobs.append((body, b""))
+                    case Part.DATA if blobs:
+                        address, _ = blobs.pop()
+                        if (second := next(bodies, None)) is None:
+                            blobs.append((address, body))
+                            size += len(body)
+                        else:
+                            self._stream(address, itertools.chain([body, second], bodies))
+        flush()
 
-    def install(self) -> None:
+    def install(self, db: ledger.Database) -> chain.Version:
+        """Commit what was taken, in a transaction on tables that hold its items and no head."""
         signed = SignedManifest.FromString(self._signed)
         version = chain.version_of(signed, Manifest.FromString(signed.manifest))
-        with self._backend.ledgers.transaction(self._slot, durable=True) as db:
-            lease_id = ledger.touch_lease(db, self._lease)
-            [pages] = ledger.column(db, "SELECT count(*) FROM pages WHERE lease = ?", lease_id)
-            [blobs] = ledger.column(db, "SELECT count(*) FROM blobs WHERE lease = ? AND whole = 1", lease_id)
-            if ledger.head(db) or pages + blobs != self._items:
-                raise CannotStore(
-                    "the collection was written to while it was being restored; restore it again"
-                )
-            db.insert("rows", self._stored_rows(version.sequence))
-            db.run("UPDATE horizon SET sequence = ?", version.sequence)
-            db.insert("links", enumerate(self._links, version.sequence - len(self._links) + 1))
-            db.run("DELETE FROM leases WHERE id = ?", lease_id)
-            ledger.set_head(db, StoredHead(version, self._signed))
+        lease_id = ledger.touch_lease(db, self._lease)
+        [pages] = ledger.column(db, "SELECT count(*) FROM pages WHERE lease = ?", lease_id)
+        [blobs] = ledger.column(db, "SELECT count(*) FROM blobs WHERE lease = ? AND whole = 1", lease_id)
+        if ledger.head(db) or pages + blobs != self._items:
+            raise CannotStore("the collection was written to while it was being restored; restore it again")
+        db.insert("rows", self._stored_rows(version.sequence))
+        db.run("UPDATE horizon SET sequence = ?", version.sequence)
+        db.insert("links", enumerate(self._links, version.sequence - len(self._links) + 1))
+        db.run("DELETE FROM leases WHERE id = ?", lease_id)
+        ledger.set_head(db, StoredHead(version, self._signed))
+        return version
+
+    def _stream(self, address: bytes, pieces: Iterable[bytes]) -> None:
+        with closing(self._backend.create_blob(self._slot, self._lease, address)) as blob:
+            for data in pieces:
+                blob.write(data)
+            blob.finish()
 
     def _stored_rows(self, born: int) -> Iterator[tuple[object, ...]]:
         self._rows.seek(0)

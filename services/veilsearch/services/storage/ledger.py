@@ -7,6 +7,9 @@ rows          live from the sequence of their birth until just before that of th
 horizon       the oldest sequence whose rows are all still stored
 purges        commits whose purge has not finished
 pins          backups under way, for whose sake retired items stay
+
+A statement over all of a slot's pages, blobs or rows says `lease > 0` or `born > 0`. That is always true,
+and lets PostgreSQL use an index to pass over other slots.
 """
 
 import math
@@ -51,9 +54,9 @@ class Ledgers(Protocol):
     def close(self) -> None: ...
 
 
-def require_format(found: object) -> None:
-    if found != FORMAT:
-        raise CannotStore(f"the stored data has format {found}, and this version reads {FORMAT}; upgrade")
+def require_format(found: object, known: int = FORMAT) -> None:
+    if found != known:
+        raise CannotStore(f"the stored data has format {found}, and this version reads {known}; upgrade")
 
 
 def column(db: Database, sql: str, *values: object) -> list[Any]:
@@ -99,11 +102,12 @@ def row_changes(db: Database, before: int, after: int) -> RowChanges | None:
 
 
 def touch_lease(db: Database, token: bytes) -> int:
-    query = (
-        "INSERT INTO leases (token, touched) VALUES (?, ?)"
-        " ON CONFLICT (token) DO UPDATE SET touched = excluded.touched RETURNING id"
+    """Renew or begin a lease, and return its id. Call it in a transaction."""
+    values = time.time(), token
+    [lease_id] = column(db, "UPDATE leases SET touched = ? WHERE token = ? RETURNING id", *values) or column(
+        db, "INSERT INTO leases (touched, token) VALUES (?, ?) RETURNING id", *values
     )
-    return int(column(db, query, token, time.time())[0])
+    return int(lease_id)
 
 
 def begin_blob(db: Database, lease: bytes, address: bytes) -> int:
@@ -130,7 +134,7 @@ def apply(db: Database, commit: Commit) -> None:
 
     retire_rows = "UPDATE rows SET retired = ? WHERE retired IS NULL"
     if manifest.rebuilt or manifest.dropped:
-        db.run(retire_rows, manifest.sequence)
+        db.run(f"{retire_rows} AND born > 0", manifest.sequence)
     db.insert("rows", ((*row, manifest.sequence, None) for row in commit.rows))
     db.insert("retired", ((address, now) for address in commit.retired))
     db.run(f"{retire_rows} AND address IN (SELECT address FROM retired WHERE at = ?)", manifest.sequence, now)
@@ -143,7 +147,7 @@ def apply(db: Database, commit: Commit) -> None:
         # Pages under other leases go too: they were made for an older head, so they can never be committed.
         db.run("INSERT INTO retired SELECT address, ? FROM pages WHERE lease != ?", now, lease_id)
     if manifest.dropped:
-        db.run("INSERT INTO retired SELECT address, ? FROM blobs", now)
+        db.run("INSERT INTO retired SELECT address, ? FROM blobs WHERE lease > 0", now)
     if manifest.purge or manifest.dropped:
         db.run("INSERT INTO purges VALUES (?)", manifest.sequence)
 
