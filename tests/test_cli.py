@@ -1,6 +1,7 @@
 """The command line, as a user runs it."""
 
 import csv
+import gc
 import json
 import os
 import shutil
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from veilsearch.cli.main import app
+from veilsearch.cli.main import app, main
 from veilsearch.client import (
     AlreadyExists,
     Client,
@@ -218,3 +219,101 @@ def test_demo():
 def test_version():
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
     assert run("--version") == f"veilsearch {project['version']}\n"
+
+
+def test_the_key_may_be_given_as_its_text(monkeypatch):
+    key = Key.load("owner.key")
+    monkeypatch.setenv("VEILSEARCH_KEY", Path("owner.key").read_text())
+    assert lines(run("list", "--json"))[0]["count"] == 3
+    with pytest.raises(PermissionDenied, match=r"^the key is locked; set VEILSEARCH_PASSPHRASE$"):
+        run("list", "--key", key.dumps("horse"))
+    monkeypatch.setenv("VEILSEARCH_PASSPHRASE", "horse")
+    assert lines(run("list", "--json", "--key", key.dumps("horse")))[0]["count"] == 3
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "KEY",
+        "--KEY",
+        "list KEY",
+        "info KEY",
+        "keygen KEY",
+        "add c KEY",
+        "list --at KEY",
+        "list --ca-file KEY",
+        "list --timeout-s KEY",
+        "list --key CUT",
+        "list --key TOKEN",
+        "list --at TOKEN",
+        "info TOKEN",
+        "study TOKEN",
+        "query c -k TOKEN",
+        "query c --id 001 --option hunter2",
+        "keygen new.key --passphrase hunter2",
+        "list --passphrase=hunter2",
+        "info PASSPHRASE",
+        "list --at postgresql://ann:hunter2@127.0.0.1/db",
+        "add c postgresql://ann:hunter2@127.0.0.1/db",
+        "add c https://127.0.0.1/a.csv?password=hunter2",
+        "list --timeout-s postgresql://ann:hunter2@127.0.0.1/db",
+    ],
+)
+def test_no_error_repeats_a_secret(line, monkeypatch, capsys):
+    text = Path("owner.key").read_text().strip()
+    master = json.loads(text)["secrets"]["master"]
+    given = {"KEY": text, "--KEY": f"--{text}", "CUT": text[:-9], "TOKEN": "vsw_" + "hunter2" * 6}
+    given["PASSPHRASE"] = "my hunter2"
+    monkeypatch.setenv("VEILSEARCH_PASSPHRASE", given["PASSPHRASE"])
+    monkeypatch.setattr(sys, "argv", ["veilsearch", *(given.get(word, word) for word in line.split())])
+    monkeypatch.setattr(gc, "set_threshold", lambda threshold: None)
+    with pytest.raises(SystemExit) as stopped:
+        main()
+    printed = "".join(capsys.readouterr())
+    assert stopped.value.code in (1, 2)
+    assert "rror: " in printed
+    assert "hunter2" not in printed
+    assert master[:20] not in printed
+
+
+@pytest.mark.parametrize("metric", ["edit", "hamming"])
+@pytest.mark.parametrize("file", ["towns.csv", "towns.jsonl"])
+def test_decomposed_text_is_found_by_the_same_bytes(file, metric):
+    town, key = "Malmo\u0308", "La\u0308n"
+    Path("towns.csv").write_text(f"id,text,{key}\n{town},{town},{town}\nb,Lunde\u0308,Lund\n", "utf-8")
+    rows = [{"id": town, "text": town, key: town}, {"id": "b", "text": "Lunde\u0308", key: "Lund"}]
+    Path("towns.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    run("add", "t", file, "--metric", metric, "--metadata-columns", key)
+    assert lines(run("query", "t", "--text", town, "--json"))[0]["hits"][0]["distance"] == 0
+    assert lines(run("query", "t", "--id", town, "--json"))[0]["hits"][0]["id"] == "b"
+    [record] = lines(run("get", "t", town, "--json"))
+    for condition in (town, {"$in": [town]}, {"$contains": town[2:]}):
+        assert lines(run("get", "t", "--json", "--where", json.dumps({key: condition}))) == [record]
+    assert run("delete", "t", "--where", json.dumps({key: {"$ne": town}})) == "deleted 1 record\n"
+    assert run("delete", "t", town) == "deleted 1 record\n"
+
+
+def test_under_oblivious_add_takes_the_rounds_of_a_query(monkeypatch):
+    from veilsearch.client.link.remote import RemoteTransport
+
+    def calls_of(*words):
+        calls = []
+        with monkeypatch.context() as patch:
+            for kind in ("read", "write"):
+                send = getattr(RemoteTransport, kind)
+                patch.setattr(
+                    RemoteTransport, kind, lambda *a, kind=kind, send=send: calls.append(kind) or send(*a)
+                )
+            run(*words)
+        return calls
+
+    np.save("rows.npy", np.random.default_rng(0).normal(size=(200, 2)))
+    Path("one.csv").write_text("id,x,y\nnew,1,1\n")
+    settings = ["--metric", "l2", "--scheme", "oblivious", "--candidates", "16"]
+    run("add", "o", "rows.npy", *settings)
+    run("warm", "o")
+    query = calls_of("query", "o", "--vector", "0,0")
+    assert "write" in query
+    assert calls_of("add", "o", "one.csv") == query
+    assert calls_of("add", "o", "one.csv", *settings) == query
+    assert calls_of("delete", "o", "new") == query

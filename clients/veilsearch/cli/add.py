@@ -1,7 +1,7 @@
 """`veilsearch add`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -64,7 +64,8 @@ def add(
                 f"{listed(data.ignored)} would not be stored; keep it with --metadata-columns,"
                 " or leave it out by naming the object's --columns"
             )
-        if not like or scheme or extractor or options:  # a round, to create it or to compare its settings
+        # An oblivious server would know `add` by any round that other commands lack.
+        if not like or not _has_settings(like, scheme, extractor, options):
             collection = client.create_collection(
                 name,
                 metric,
@@ -86,9 +87,14 @@ def add(
             if existing is None and not collection.count():  # so that the corrected command starts afresh
                 client.drop_collection(name)
             raise
-        count = collection.count()
+        count = collection.info(refresh=False).count
     numbered = f" as ids {ids[0]} to {ids[-1]}" if ids and data.ids is None else ""
     print(printable(f"stored {counted(len(ids), 'record')}{numbered}; {name} holds {count:,}"))
+
+
+def _has_settings(info: "Info", scheme: str | None, extractor: str | None, options: dict[str, Any]) -> bool:
+    has_options = all(info.options.get(name) == value for name, value in options.items())
+    return has_options and scheme in (None, info.scheme) and extractor in (None, info.extractor)
 
 
 def _metric(name: str, given: str | None, existing: "Info | None", extractor: str | None) -> str:

@@ -16,6 +16,7 @@ from veilsearch.cli.demo import demo
 from veilsearch.cli.export import export
 from veilsearch.cli.options import grouped
 from veilsearch.cli.proxy import proxy
+from veilsearch.cli.redaction import RedactingGroup
 from veilsearch.cli.search import query
 from veilsearch.cli.serve import serve
 from veilsearch.cli.study_anonymize import study_anonymize
@@ -64,6 +65,7 @@ STUDIES: Commands = {
 }
 
 app = typer.Typer(
+    cls=RedactingGroup,
     help="Similarity search on data that the server cannot read.",
     no_args_is_help=True,
     add_completion=False,

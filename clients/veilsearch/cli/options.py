@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
+from veilsearch.cli.redaction import refuse_misplaced_key
 from veilsearch.cli.terminal import note
 from veilsearch.client.errors import IntegrityError, InvalidInput, NotFound
 
@@ -37,6 +38,8 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
+        for name, value in given.items():
+            refuse_misplaced_key(name, value)
         values = {
             name: groups[name](**{field: given.pop(field) for field in fields[name]}) for name in groups
         }
@@ -53,7 +56,9 @@ class Connection:
         str | None,
         Option(metavar="LOCATION", envvar="VEILSEARCH_AT", help="grpc://HOST:PORT, grpcs://... or a folder."),
     ] = None
-    key: Annotated[Path | None, Option(metavar="FILE", envvar="VEILSEARCH_KEY", help="The key file.")] = None
+    key: Annotated[
+        str | None, Option(metavar="FILE", envvar="VEILSEARCH_KEY", help="The key file, or its text.")
+    ] = None
     token: Annotated[str | None, Option(envvar="VEILSEARCH_TOKEN", help="The services' access token.")] = None
     ca_file: Annotated[
         Path | None,
@@ -73,16 +78,17 @@ class Connection:
     ] = None
 
     def load_key(self) -> "Key":
-        from veilsearch.client.keys import Key, PassphraseNeeded
+        from veilsearch.client.keys import Key, PassphraseNeeded, is_key_text
 
         if self.key is None:
             raise InvalidInput("give a key file with --key or VEILSEARCH_KEY; `veilsearch keygen` makes one")
+        load, label = (Key.loads, "the key") if is_key_text(self.key) else (Key.load, self.key)
         try:
-            return Key.load(self.key, os.environ.get(PASSPHRASE_VARIABLE))
+            return load(self.key, os.environ.get(PASSPHRASE_VARIABLE))
         except PassphraseNeeded:
             if not sys.stdin.isatty():
-                raise PassphraseNeeded(f"{self.key} is locked; set {PASSPHRASE_VARIABLE}") from None
-            return Key.load(self.key, typer.prompt(f"Passphrase for {self.key}", hide_input=True, err=True))
+                raise PassphraseNeeded(f"{label} is locked; set {PASSPHRASE_VARIABLE}") from None
+            return load(self.key, typer.prompt(f"Passphrase for {label}", hide_input=True, err=True))
 
     def open(self, *, create: bool = False) -> "Client":
         """Without `create`, a folder that does not exist is a slip of the hand and not an empty store."""
@@ -169,7 +175,7 @@ class SchemeFlags:
         for pair in options.pop("option", []):
             name, equals, value = pair.partition("=")
             if not equals:
-                raise InvalidInput(f"--option takes NAME=VALUE, not {pair!r}")
+                raise InvalidInput("--option takes NAME=VALUE, such as --option anchors=16")
             options[name.replace("-", "_")] = value
         return {name: _number_or_text(value) for name, value in options.items()}
 

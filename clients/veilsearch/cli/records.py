@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from veilsearch.cli.options import AsJson, Connection, Name, WhereJson, parse_json
+from veilsearch.cli.spelling import stored_ids
 from veilsearch.cli.terminal import cell, print_json, print_table
 from veilsearch.client.errors import AlreadyExists, InvalidInput, NotFound
 from veilsearch.client.wording import counted
@@ -32,7 +33,8 @@ def get(
         raise InvalidInput("--save-payload takes exactly one id")
     with connection.open() as client:
         collection = client.collection(name)
-        if save_payload and ids:
+        ids = stored_ids(collection, ids or [])
+        if save_payload:
             from veilsearch.client.files.payloads import write_payload
 
             if save_payload.exists():
@@ -59,5 +61,8 @@ def _short(item: object) -> str:
 def delete(name: Name, connection: Connection, ids: Ids = None, where: WhereJson = None) -> None:
     """Delete records, by id or by filter."""
     with connection.open() as client:
-        removed = client.collection(name).delete(ids or None, parse_json(where, "--where"))
+        collection = client.collection(name)
+        removed = collection.delete(
+            stored_ids(collection, ids) if ids else None, parse_json(where, "--where")
+        )
     print(f"deleted {counted(removed, 'record')}")

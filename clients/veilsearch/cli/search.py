@@ -1,5 +1,6 @@
 """`veilsearch query`."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from importlib import import_module
@@ -10,6 +11,7 @@ from typer import Option
 
 from veilsearch.cli import pictures
 from veilsearch.cli.options import AsJson, Connection, FileFlags, Name, SchemeFlags, WhereJson, parse_json
+from veilsearch.cli.spelling import spellings, stored_ids
 from veilsearch.cli.terminal import describe_cost, note, print_json, print_table
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.wording import counted
@@ -64,9 +66,13 @@ def query(
             labels, objects = queries.ids or range(len(queries)), queries.objects
             results = collection.query_many(objects, **goal)
         elif id is not None:
+            [id] = stored_ids(collection, [id])
             labels, results = [id], [collection.query(id=id, **goal)]
+        elif text is not None:
+            objects = [each for each in spellings(text) if info.dimensions in (None, len(each))] or [text]
+            labels, results = [0], [min(collection.query_many(objects, **goal), key=_least_distance)]
         else:
-            labels, objects = [0], [text if vector is None else _numbers(vector)]
+            labels, objects = [0], [_numbers(vector or "")]
             results = collection.query_many(objects, **goal)
         if sheet or save:
             if any(results) and all(hit.payload_size is None for result in results for hit in result):
@@ -77,7 +83,7 @@ def query(
                 objects, goal["k"] = [collection.get([id])[id].object], len(results[0]) + 1
             open_payload = matches.payload_opener(collection, objects, **goal)
             if sheet:
-                shown = [item if isinstance(item, Path) else id for item in objects]
+                shown = [item if isinstance(item, Path) else id for item in objects[: len(labels)]]
                 captioned = list(zip(map(str, labels), shown, strict=True))
                 matches.write_sheet(open_payload, captioned, results, sheet)
             if save:
@@ -92,6 +98,10 @@ def query(
     if results:
         kind = "exact" if results[0].exact else "approximate"
         note(f"{counted(len(results), 'query', 'queries')}, {kind}: {describe_cost(results[0].cost)}")
+
+
+def _least_distance(result: "Result") -> float:
+    return result[0].distance if result else math.inf
 
 
 def _numbers(vector: str) -> list[float]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from veilsearch.cli.redaction import redacted
 from veilsearch.client.wording import counted
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ def interrupt_on_stop_signals() -> None:
 
 
 def note(message: str) -> None:
-    print(printable(message), file=sys.stderr)
+    print(printable(redacted(message)), file=sys.stderr)
 
 
 def _width(text: str) -> int:

@@ -6,6 +6,7 @@ only if no item meets the positive one.
 """
 
 import operator
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -68,8 +69,9 @@ class Condition(Filter):
         """Whether one value that the key leads to passes."""
 
     def matches(self, metadata: dict[str, Any]) -> bool:
-        if self.key in metadata:
-            return self.holds(metadata[self.key])
+        key = self.key if self.key in metadata else _composed(self.key)
+        if key in metadata:
+            return self.holds(metadata[key])
         return "." in self.key and any(map(self.holds, _at_path(metadata, self.key)))
 
 
@@ -119,7 +121,8 @@ class Contains(Condition):
     def holds(self, value: Any) -> bool:
         if type(value) is list:
             return not self._items.isdisjoint(map(_identity, value))
-        return type(value) is str and type(self.identity) is str and self.identity in value
+        part = self.identity
+        return type(value) is str and type(part) is str and (part in value or _composed(part) in value)
 
 
 def parse_filter(where: Where | None) -> Filter | None:
@@ -211,7 +214,14 @@ def _identity(value: Any) -> Hashable:
 
 def _alike(identity: Hashable) -> frozenset[Hashable]:
     """The identities of the stored values that count as equal to this one."""
-    return frozenset(documents.spellings(identity) if isinstance(identity, str) else [identity])
+    if isinstance(identity, str):
+        return frozenset([*documents.spellings(identity), _composed(identity)])
+    return frozenset([identity])
+
+
+def _composed(text: str) -> str:
+    """With accents joined to their letters, which is how text from a CSV file or a sheet is stored."""
+    return unicodedata.normalize("NFC", text)
 
 
 def _at_path(value: Any, path: str) -> Iterator[Any]:

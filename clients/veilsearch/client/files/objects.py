@@ -112,6 +112,7 @@ def _check(source: Source, dataset: Dataset, metric: str, kinds: Sequence[Kind],
         if not are_bits.all():
             raise source.error("jaccard takes vectors of 0 and 1 only", f"record {are_bits.argmin() + 1}")
     if metric == "hamming" and dataset.kind == "text":
+        dataset.columns = None  # names are for an object's positions, and here those are its characters
         for number, text in enumerate(objects, 1):
             if len(text) != len(objects[0]):
                 lengths = f"{counted(len(text), 'character')}, and the first has {len(objects[0])}"
