@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from http.client import HTTPConnection
@@ -20,7 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from veilsearch.client import Client, InvalidInput, Unavailable
 from veilsearch.client.link.health import check
 from veilsearch.client.link.meter import Meter
-from veilsearch.services import Services, monitoring, server
+from veilsearch.services import Services, credentials, monitoring, server
 from veilsearch.services.launcher import free_ports
 from veilsearch.services.settings import PORTS
 from veilsearch.v1.index_pb2 import ReadRequest, WriteRequest
@@ -71,13 +72,14 @@ def hold_open(limited):
 
 
 def test_metrics_count_calls_and_bytes_on_loopback(limited, key):
+    puts = metric(limited, "veilsearch_calls_total", 1, method="Put", status="OK")
     with Client(limited.location, key) as client:
         collection = client.create_collection("c", "l1")
         collection.upsert(["a"], [[1]], payloads=[bytes(100_000)])
         before = metric(limited, "veilsearch_sent_bytes_total", method="Read")
         received = collection.query([0]).cost.bytes_received
         eventually(lambda: metric(limited, "veilsearch_sent_bytes_total", method="Read") == before + received)
-    assert metric(limited, "veilsearch_calls_total", 1, method="Put", status="OK") == 1
+    assert metric(limited, "veilsearch_calls_total", 1, method="Put", status="OK") == puts + 1
     assert metric(limited, "veilsearch_received_bytes_total", 1, method="Put") > 100_000
     assert metric(limited, "veilsearch_request_seconds_count", method="Read") >= 2
     for pid in limited.pids.values():
@@ -85,16 +87,35 @@ def test_metrics_count_calls_and_bytes_on_loopback(limited, key):
         assert [each.laddr.ip.removeprefix("::ffff:") for each in listening] == ["127.0.0.1"] * 2
 
 
-def test_streams_are_limited_over_all_of_a_clients_connections(limited, hold_open, key):
-    calls = [hold_open("Read", ReadRequest(slot=bytes(48))) for _ in range(STREAMS)]
+def test_calls_at_work_are_limited_over_all_of_a_clients_connections(limited, hold_open, key):
+    calls = [hold_open("Write", WriteRequest(slot=bytes(48))) for _ in range(STREAMS)]
     with Client(limited.location, key) as client:
         client._driver.timeout_s = 0.1  # for repeating
-        with pytest.raises(Unavailable, match="8 streams open"):
+        with pytest.raises(Unavailable, match="8 calls at work"):
             client.collections()
         assert check(limited.location, ["index"], None, 30)[0][2] == "SERVING"
         calls[0].cancel()
         client._driver.timeout_s = 30
         assert client.collections() == []
+
+
+def test_the_longest_idle_stream_makes_room(limited, hold_open, key):
+    oldest, *others = [hold_open("Read", ReadRequest(slot=bytes(48))) for _ in range(STREAMS)]
+    with Client(limited.location, key) as client:
+        assert client.collections() == []
+    assert oldest.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert not any(call.done() for call in others)
+
+
+def test_metrics_show_what_is_stored_and_what_awaits_the_sweep(limited, key):
+    names = "veilsearch_stored_bytes", "veilsearch_sweep_backlog"
+    stored_bytes, backlog = (metric(limited, name) for name in names)
+    with Client(limited.location, key) as client:
+        collection = client.create_collection("c", "l1")
+        collection.upsert(["a", "b"], [[1], [2]], payloads=[bytes(1_000_000), None])
+        assert metric(limited, names[0]) > stored_bytes + 1_000_000
+        collection.update(["b"], [{"seen": True}])
+        assert metric(limited, names[1]) > backlog
 
 
 def test_memory_is_limited_over_all_of_a_clients_calls(limited, hold_open):
@@ -175,5 +196,22 @@ def test_sigterm_lets_an_upload_finish_and_takes_no_new_call(tmp_path, key, capf
 )
 def test_logs_lose_passwords(text):
     record = logging.makeLogRecord({"msg": "failed", "exc_info": (ValueError, ValueError(text), None)})
-    line = monitoring._Redacting().format(record)
+    line = monitoring._SafeFormatter().format(record)
     assert "db" in line and "hunter2" not in line
+
+
+def test_text_from_elsewhere_cannot_drive_the_terminal_or_forge_a_line():
+    error = ValueError("\x1b[2J\rforged\nforged")
+    record = logging.makeLogRecord({"msg": "%s", "args": (error,), "exc_info": (ValueError, error, None)})
+    first, *rest = monitoring._SafeFormatter().format(record).split("\n")
+    assert first == r"\x1b[2J\rforged\nforged"
+    assert rest and all(line.isprintable() and line.startswith("    ") for line in rest)
+
+
+def test_metrics_show_when_the_certificate_expires(tmp_path):
+    before = time.time()
+    credentials.create(tmp_path, [], 30)
+    after = time.time()
+    with Services(tmp_path / "data", credentials=tmp_path / "server", **with_metrics()) as services:
+        made_at = metric(services, "veilsearch_certificate_expiry_seconds") - 30 * 86_400
+    assert int(before) <= made_at <= after

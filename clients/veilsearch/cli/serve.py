@@ -42,10 +42,10 @@ class Flags(StorageFlags):
     grace_s: Annotated[
         float, Option(min=0, help="How long replaced data stays, for queries that began before.")
     ] = Settings.grace_s
-    client_streams: Annotated[int, Option(min=1, help="Open calls from one address.")] = (
+    client_streams: Annotated[int, Option(min=1, help="Open calls of one token at one address.")] = (
         Settings.client_streams
     )
-    client_memory_bytes: Annotated[int, Option(min=16 << 20, help="What one address's calls may hold.")] = (
+    client_memory_bytes: Annotated[int, Option(min=16 << 20, help="What those calls may hold.")] = (
         Settings.client_memory_bytes
     )
     page_cache_bytes: Annotated[int, Option(min=0, help="For pages from S3.")] = Settings.page_cache_bytes

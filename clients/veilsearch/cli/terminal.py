@@ -9,16 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from veilsearch.cli.redaction import redacted
 from veilsearch.client.wording import counted
+from veilsearch.v1.text import printable as printable
 
 if TYPE_CHECKING:
     from veilsearch.client import Cost
-
-
-def printable(text: object) -> str:
-    """Spell out control characters, so that stored text cannot drive the terminal."""
-    if (text := str(text)).isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _jsonable(value: Any) -> Any:

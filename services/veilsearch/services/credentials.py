@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -25,13 +25,20 @@ LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 PEM = serialization.Encoding.PEM
 
 
+class Token(NamedTuple):
+    """A line of the `tokens` file. A token is 256 random bits, so a plain hash cannot be reversed."""
+
+    may_write: bool
+    sha256: bytes
+
+
 @dataclass(frozen=True)
 class Credentials:
     files: tuple[Path, Path]  # of the certificate and its key
     certificate: bytes
+    expiry: datetime
     private_key: bytes = field(repr=False)
-    # A token is 256 random bits, so a plain hash is as hard to reverse as a slow one.
-    token_hashes: list[tuple[str, bytes]] = field(repr=False)
+    tokens: list[Token] = field(repr=False)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -40,22 +47,24 @@ class Credentials:
             certificate, key = map(Path.read_bytes, files)
             tokens = (folder / TOKENS).read_text("utf-8-sig", "replace")
         except OSError as error:
+            # What names no folder may be a secret that was given in its place.
+            what = error.filename if os.path.isdir(folder) else "the folder of credentials"  # noqa: PTH112
             raise CannotServe(
-                f"cannot read {error.filename}: {error.strerror};"
+                f"cannot read {what}: {error.strerror};"
                 " give the `server` folder that `veilsearch credentials` makes"
             ) from None
-        _check_pair(folder, certificate, key)
-        return cls(files, certificate, key, _parse_tokens(folder / TOKENS, tokens))
+        expiry = _checked_expiry(folder, certificate, key)
+        return cls(files, certificate, expiry, key, _parse_tokens(folder / TOKENS, tokens))
 
-    def authenticate(self, authorization: str | None) -> bool:
-        """Refuse anything but a listed token, and say whether that may write."""
+    def authenticate(self, authorization: str | None) -> Token:
+        """Refuse anything but a listed token. One that is listed in both roles may write."""
         if not authorization:
             raise Unauthenticated("no token was given, and one is needed; set VEILSEARCH_TOKEN or token=")
         given = _hash(authorization.removeprefix("Bearer "))
-        roles = [role for role, known in self.token_hashes if hmac.compare_digest(given, known)]
-        if not roles:
+        listed = [token for token in self.tokens if hmac.compare_digest(given, token.sha256)]
+        if not listed:
             raise Unauthenticated("the token is wrong or revoked; ask the operator for a new one")
-        return "write" in roles
+        return max(listed)
 
 
 def create(folder: Path, names: Iterable[str], days: int) -> None:
@@ -111,7 +120,7 @@ def _general_name(name: str) -> x509.GeneralName:
         return x509.DNSName(name)
 
 
-def _check_pair(folder: Path, certificate: bytes, key: bytes) -> None:
+def _checked_expiry(folder: Path, certificate: bytes, key: bytes) -> datetime:
     """gRPC would report any of these faults as a port that it cannot bind, or not until a client calls."""
     try:
         leaf = x509.load_pem_x509_certificates(certificate)[0]
@@ -124,14 +133,15 @@ def _check_pair(folder: Path, certificate: bytes, key: bytes) -> None:
         raise CannotServe(f"{folder / PRIVATE_KEY} is not the key of {CERTIFICATE}")
     if (expiry := leaf.not_valid_after_utc) < datetime.now(UTC):
         raise CannotServe(f"{folder / CERTIFICATE} expired on {expiry:%Y-%m-%d}; replace it")
+    return expiry
 
 
-def _parse_tokens(path: Path, text: str) -> list[tuple[str, bytes]]:
+def _parse_tokens(path: Path, text: str) -> list[Token]:
     found = []
     for number, line in enumerate(text.splitlines(), 1):
         entry = line.partition("#")[0].strip()
         if match := re.fullmatch(r"(read|write)\s+([0-9a-fA-F]{64})", entry):
-            found.append((match[1], bytes.fromhex(match[2])))
+            found.append(Token(match[1] == "write", bytes.fromhex(match[2])))
         elif entry:  # which is not shown, since it may be a token
             raise CannotServe(f"line {number} of {path} must be `read` or `write`, then a token's SHA-256")
     if not found:

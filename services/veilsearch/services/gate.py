@@ -1,10 +1,10 @@
-"""The gate that every call but a health check passes: its token, its client's share, metrics and the log."""
+"""The gate that every call passes: its token, its client's share, metrics and the log."""
 
 import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import AbstractContextManager, aclosing, asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -12,8 +12,9 @@ from google.protobuf.message import DecodeError
 from grpc.aio import ServicerContext
 
 from veilsearch.services import monitoring
-from veilsearch.services.errors import REFUSED, BadRequest, Refusal
+from veilsearch.services.errors import REFUSED, BadRequest, Busy, Refusal
 from veilsearch.services.shares import Call, Shares, current_call
+from veilsearch.v1.text import redacted
 
 if TYPE_CHECKING:
     from veilsearch.services.credentials import Credentials
@@ -22,9 +23,10 @@ log = logging.getLogger("veilsearch.services")
 
 Context = ServicerContext[bytes, bytes]
 
-HEALTH = "/grpc.health.v1.Health/"
 # Any other method needs a write token, so a new one is closed until it is listed.
-READING = {"Read", "List", "Get", "Solve", "ServerReflectionInfo"}
+READING = {"Read", "List", "Get", "Solve", "Watch", "ServerReflectionInfo"}
+# Probes carry no token. To read one's request would let anyone make gRPC buffer the largest message.
+PROBE, PROBES_AT_ONCE = "Check", 64
 OPERATORS_FAULTS = {"FAILED_PRECONDITION", "RESOURCE_EXHAUSTED", "UNAVAILABLE"}
 REQUEST_COPIES = 3  # as it came, parsed, and as the Python objects that are taken from it
 
@@ -32,6 +34,7 @@ REQUEST_COPIES = 3  # as it came, parsed, and as the Python objects that are tak
 class Gate(grpc.aio.ServerInterceptor):
     def __init__(self, credentials: "Credentials | None", shares: Shares, *, measuring: bool) -> None:
         self._credentials, self._shares = credentials, shares
+        self._probes = Shares(PROBES_AT_ONCE, 0)
         self._measuring = measuring  # a round is spared the cost of metrics that nobody collects
         self._draining = False
         monitoring.OPEN_CALLS.set_function(lambda: len(shares.calls()))
@@ -41,7 +44,7 @@ class Gate(grpc.aio.ServerInterceptor):
         self, continuation: Callable[[Any], Awaitable[Any]], details: grpc.HandlerCallDetails
     ) -> Any:
         handler = await continuation(details)
-        if handler is None or details.method.startswith(HEALTH):
+        if handler is None:
             return handler
         method = details.method.rpartition("/")[2]
 
@@ -57,20 +60,23 @@ class Gate(grpc.aio.ServerInterceptor):
         while not all(call.idle for call in self._shares.calls()):
             await asyncio.sleep(0.02)
 
+    def _admit(self, method: str, context: Context, end: Callable[[], None]) -> AbstractContextManager[Call]:
+        if method == PROBE:
+            return self._probes.admit(_address(context), may_write=False, end=end)
+        metadata: Any = context.invocation_metadata()
+        token = self._credentials and self._credentials.authenticate(dict(metadata).get("authorization"))
+        return self._shares.admit((_address(context), token), may_write=not token or token.may_write, end=end)
+
     async def _serve(self, method: str, handler: Any, context: Context) -> None:
-        client, status, reason = context.peer().rpartition(":")[0], "CANCELLED", ""
+        client, status, reason = _address(context), "CANCELLED", ""
         try:
-            metadata: Any = context.invocation_metadata()
-            token = dict(metadata).get("authorization")
-            may_write = self._credentials.authenticate(token) if self._credentials else True
-            with self._shares.admit(client, may_write=may_write) as call:
-                if method not in READING:
-                    call.require_writer()
-                current_call.set(call)
-                await self._run(method, handler, context, call)
+            async with _endable() as end:
+                with self._admit(method, context, end) as call:
+                    current_call.set(call)
+                    await self._run(method, handler, context, call)
             status = "OK"
         except Refusal as refusal:
-            status, reason = refusal.status, monitoring.redacted(refusal)
+            status, reason = refusal.status, redacted(refusal)
         except grpc.aio.BaseError:
             pass  # the client has left, or the server has stopped
         except Exception:
@@ -85,9 +91,10 @@ class Gate(grpc.aio.ServerInterceptor):
     async def _requests(self, method: str, handler: Any, context: Context, call: Call) -> AsyncIterator[Any]:
         received = monitoring.RECEIVED_BYTES.labels(method)
         seconds = monitoring.REQUEST_SECONDS.labels(method)
-        rests = call.idle = method == "Read"
+        if rests := method == "Read":
+            call.rest()
         while isinstance(body := await context.read(), bytes):
-            call.idle, started = False, time.perf_counter()
+            started = time.perf_counter()
             call.hold_request(REQUEST_COPIES * len(body))
             try:
                 request = handler.request_deserializer(body)
@@ -103,6 +110,11 @@ class Gate(grpc.aio.ServerInterceptor):
                     return
 
     async def _run(self, method: str, handler: Any, context: Context, call: Call) -> None:
+        if method == PROBE:
+            await context.write(handler.response_serializer(await handler.unary_unary()))
+            return
+        if method not in READING:
+            call.require_writer()
         requests, sent = self._requests(method, handler, context, call), monitoring.SENT_BYTES.labels(method)
         argument = requests if handler.request_streaming else await anext(requests, None)
         if argument is None:
@@ -119,6 +131,22 @@ class Gate(grpc.aio.ServerInterceptor):
             await context.write(handler.response_serializer(reply))
         if not handler.request_streaming:
             await anext(requests, None)  # which ends the timing of the one request
+
+
+@asynccontextmanager
+async def _endable() -> AsyncIterator[Callable[[], None]]:
+    """Gives a function with which another task can end the block, as Busy."""
+    try:
+        async with asyncio.timeout(None) as deadline:
+            yield lambda: deadline.reschedule(0)
+    except TimeoutError:
+        if deadline.expired():
+            raise Busy("this idle stream has made room for another call; open a new one") from None
+        raise
+
+
+def _address(context: Context) -> str:
+    return context.peer().rpartition(":")[0]
 
 
 def _level(status: str) -> int:

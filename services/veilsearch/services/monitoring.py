@@ -4,19 +4,22 @@ Neither holds a token, a password or anything from a request's body. Metrics nam
 """
 
 import logging
-import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import prometheus_client as prometheus
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from veilsearch.services.errors import Refusal
 from veilsearch.services.settings import PORT_OFFSETS, CannotServe, Settings, is_loopback, join_address
+from veilsearch.v1.text import printable, redacted
 
 if TYPE_CHECKING:
     from veilsearch.services.credentials import Credentials
+    from veilsearch.services.storage import Storage
 
 CALLS = prometheus.Counter("veilsearch_calls", "Calls that have ended.", ["method", "status"])
 OPEN_CALLS = prometheus.Gauge("veilsearch_open_calls", "Calls under way, idle streams included.")
@@ -31,32 +34,51 @@ REQUEST_SECONDS = prometheus.Histogram(
 )
 SWEEPS = prometheus.Counter("veilsearch_sweeps", "Passes that remove garbage.", ["outcome"])
 
-_PASSWORDS = re.compile(r"(?<=://)\S*(?=@)|(?<=password=)[^\s&]+")
 
+class _SafeFormatter(logging.Formatter):
+    """A message may quote a database or a bucket, so only a traceback may have several lines."""
 
-def redacted(text: object) -> str:
-    """A library's message may quote the URL that it was given."""
-    return _PASSWORDS.sub("***", str(text))
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
 
-
-class _Redacting(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return redacted(super().format(record))
+        return "\n    ".join(map(printable, redacted(super().format(record)).split("\n")))
+
+
+class _Gauges(Collector):
+    """What is looked up at each scrape. A figure that cannot be had is left out, and not shown as 0."""
+
+    def __init__(self, credentials: "Credentials | None", storage: "Storage | None") -> None:
+        self._credentials, self._storage = credentials, storage
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        if self._credentials:
+            expiry = self._credentials.expiry.timestamp()
+            yield GaugeMetricFamily("veilsearch_certificate_expiry_seconds", "In Unix time.", expiry)
+        if self._storage:
+            with suppress(Refusal):
+                stored_bytes, backlog = self._storage.usage()
+                yield GaugeMetricFamily("veilsearch_stored_bytes", "Of pages and payloads.", stored_bytes)
+                yield GaugeMetricFamily("veilsearch_sweep_backlog", "Retired pages and payloads.", backlog)
 
 
 def log_to_stderr(name: str, level: str) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Redacting(f"%(asctime)s {name} %(levelname)s %(message)s"))
+    handler.setFormatter(_SafeFormatter(f"%(asctime)s {name} %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler])
     logging.getLogger("veilsearch.services").setLevel(level.upper())  # libraries' debug logs stay off
 
 
 @contextmanager
-def exporting(service: str, settings: Settings, credentials: "Credentials | None") -> Iterator[None]:
+def exporting(
+    service: str, settings: Settings, credentials: "Credentials | None", storage: "Storage | None"
+) -> Iterator[None]:
     """Serve the metrics, if a port is set. Beyond loopback they need TLS and a token, as calls do."""
     if settings.metrics_port is None:
         yield
         return
+    # BlobStore shares IndexService's storage, which is counted once.
+    prometheus.REGISTRY.register(_Gauges(credentials, storage if service == "index" else None))
     host, port = settings.metrics_host, settings.metrics_port + PORT_OFFSETS[service]
     app, certificate, key = prometheus.make_wsgi_app(), None, None
     if credentials and not is_loopback(host):

@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from veilsearch.services import monitoring
+from veilsearch.services import health, monitoring
 from veilsearch.services.errors import Refusal
 from veilsearch.services.gate import Gate
-from veilsearch.services.settings import DRAIN_S, CannotServe, Settings
+from veilsearch.services.settings import DRAIN_S, GRPC_NAMES, CannotServe, Settings
 from veilsearch.services.shares import Shares
 from veilsearch.v1.blobs_pb2_grpc import add_BlobStoreServicer_to_server
 from veilsearch.v1.index_pb2_grpc import add_IndexServiceServicer_to_server
 from veilsearch.v1.limits import MAX_MESSAGE_BYTES
 from veilsearch.v1.solver_pb2_grpc import add_LPSolverServiceServicer_to_server
+from veilsearch.v1.text import redacted
 
 if TYPE_CHECKING:
     from veilsearch.services.credentials import Credentials
@@ -42,11 +42,11 @@ FLUSH_S = 0.05  # for the last replies to leave
 SHORTEST_SWEEP_S = 1.0  # between sweeps, however short the grace period
 
 
-# Each of these adds its service to a server and gives its name. A process imports only its own.
+# Each of these adds its service to a server and gives its storage. A process imports only its own.
 
 
 @asynccontextmanager
-async def _index(server: grpc.aio.Server, settings: Settings) -> AsyncIterator[str]:
+async def _index(server: grpc.aio.Server, settings: Settings) -> AsyncIterator["Storage"]:
     from veilsearch.services import tables
     from veilsearch.services.servicers import IndexServicer
 
@@ -54,26 +54,26 @@ async def _index(server: grpc.aio.Server, settings: Settings) -> AsyncIterator[s
     with _storing(settings, on_purge=tables.cache.forget) as (storage, writers):
         add_IndexServiceServicer_to_server(IndexServicer(storage, writers), server)
         sweeper = asyncio.create_task(_sweep(storage, writers, settings.grace_s))
-        yield "veilsearch.v1.IndexService"
+        yield storage
         sweeper.cancel()
 
 
 @asynccontextmanager
-async def _blobs(server: grpc.aio.Server, settings: Settings) -> AsyncIterator[str]:
+async def _blobs(server: grpc.aio.Server, settings: Settings) -> AsyncIterator["Storage"]:
     from veilsearch.services.servicers import BlobServicer
 
     with _storing(settings) as (storage, writers):
         add_BlobStoreServicer_to_server(BlobServicer(storage, writers), server)
-        yield "veilsearch.v1.BlobStore"
+        yield storage
 
 
 @asynccontextmanager
-async def _lp(server: grpc.aio.Server, settings: Settings) -> AsyncIterator[str]:
+async def _lp(server: grpc.aio.Server, settings: Settings) -> AsyncIterator[None]:
     from veilsearch.services.solver import SolverServicer, WorkerPool
 
     pool = WorkerPool(settings.solver_workers, settings.solve_limit_s)
     add_LPSolverServiceServicer_to_server(SolverServicer(pool), server)
-    yield "veilsearch.v1.LPSolverService"
+    yield
     pool.close()
 
 
@@ -89,7 +89,7 @@ def _storing(settings: Settings, **hooks: Any) -> Iterator[tuple["Storage", Exec
     try:
         storage = open_storage(*places, Retention(settings.grace_s), settings.page_cache_bytes, **hooks)
     except Refusal as refusal:
-        raise CannotServe(monitoring.redacted(refusal)) from None
+        raise CannotServe(redacted(refusal)) from None
     with closing(storage), ThreadPoolExecutor(WRITER_THREADS, "writer") as writers:
         yield storage, writers
 
@@ -107,17 +107,16 @@ async def serve(service: str, settings: Settings, on_ready: Callable[[], None]) 
     gate = Gate(credentials, shares, measuring=settings.metrics_port is not None)
     options = [*OPTIONS, ("grpc.max_receive_message_length", MESSAGE_BYTES[service])]
     server = grpc.aio.server(interceptors=[gate], options=options)
-    async with SERVICES[service](server, settings) as name:
-        checks = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-        await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
-        reflection.enable_server_reflection([name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    async with SERVICES[service](server, settings) as storage:
+        name, checks = GRPC_NAMES[service], health.Health(storage.check if storage else lambda: None)
+        server.add_generic_rpc_handlers(checks.handlers(name))
+        reflection.enable_server_reflection([name, health.NAME, reflection.SERVICE_NAME], server)
         _listen(server, settings.address(service), credentials)
-        with monitoring.exporting(service, settings, credentials):
+        with monitoring.exporting(service, settings, credentials, storage):
             await server.start()
             on_ready()
             await stop.wait()
-            await checks.enter_graceful_shutdown()
+            checks.stopping = True
             await _stop(server, gate)
 
 

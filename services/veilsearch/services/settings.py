@@ -3,8 +3,15 @@
 import ipaddress
 from dataclasses import dataclass, field
 
+from veilsearch.v1.text import redacted
+
 # Each service listens this far above the deployment's port.
 PORT_OFFSETS = {"index": 0, "blobs": 1, "lp": 2}
+GRPC_NAMES = {
+    "index": "veilsearch.v1.IndexService",
+    "blobs": "veilsearch.v1.BlobStore",
+    "lp": "veilsearch.v1.LPSolverService",
+}
 PORTS = 3  # how many consecutive ports a deployment sets aside
 DRAIN_S = 8.0  # how long calls at work have after SIGTERM; container engines allow 10 s
 
@@ -33,10 +40,12 @@ class Settings:
     log_level: str = "warning"
 
     def __post_init__(self) -> None:
+        if self.data and "://" in self.data:  # which is not shown, since it may hold a password
+            raise CannotServe("--data is a folder; give URLs with --database and --objects")
         for host in (self.host, self.metrics_host):
             if not (self.credentials or is_loopback(host)):
                 raise CannotServe(
-                    f"{host!r} is not a loopback address, so it needs TLS and tokens;"
+                    f"{redacted(host)!r} is not a loopback address, so it needs TLS and tokens;"
                     " make them with `veilsearch credentials`, and pass --credentials"
                 )
 

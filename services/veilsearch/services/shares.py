@@ -1,9 +1,12 @@
 """Each client's share of a service: how many calls it may have open, and how much memory they may hold.
 
-A client is an IP address, since a token is shared by many and a connection is free to open.
+A client is a token at an IP address. A connection is free to open, a token may be shared by many machines,
+and behind an ingress or a NAT everyone has the same address.
 """
 
-from collections.abc import Callable, Iterator
+import math
+import time
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -20,10 +23,17 @@ def unlimited(size: int) -> None:
 
 
 class Call:
-    def __init__(self, siblings: set["Call"], limit_bytes: int, may_write: bool) -> None:
+    def __init__(
+        self, siblings: set["Call"], limit_bytes: int, may_write: bool, end: Callable[[], None]
+    ) -> None:
         self._siblings, self._limit_bytes, self._may_write = siblings, limit_bytes, may_write
         self._request_bytes = self._work_bytes = 0
-        self.idle = False  # a query stream between rounds, which can be cut at no cost
+        self.end = end
+        self.idle_since = math.inf  # finite for a stream between rounds, which can be ended at no cost
+
+    @property
+    def idle(self) -> bool:
+        return self.idle_since < math.inf
 
     @property
     def held_bytes(self) -> int:
@@ -34,7 +44,7 @@ class Call:
             raise Forbidden("this is a read token, which cannot change anything; use a write token")
 
     def hold_request(self, size: int) -> None:
-        self._request_bytes = size
+        self._request_bytes, self.idle_since = size, math.inf
         self._check()
 
     def hold(self, size: int) -> None:
@@ -44,7 +54,7 @@ class Call:
 
     def rest(self) -> None:
         """The last request stays charged, because gRPC and the servicer keep it until the next."""
-        self.idle, self._work_bytes = True, 0
+        self.idle_since, self._work_bytes = min(self.idle_since, time.monotonic()), 0
 
     def _check(self) -> None:
         if self._request_bytes + self._work_bytes <= SMALL_BYTES:
@@ -54,7 +64,7 @@ class Call:
             raise BadRequest(f"this needs more than {limit}; use smaller batches, or raise the limit")
         if sum(call.held_bytes for call in self._siblings.copy()) > self._limit_bytes:
             self._request_bytes = self._work_bytes = 0  # or two calls could each be refused for the other
-            raise Busy(f"other calls from this address are using {limit}; try again")
+            raise Busy(f"this client's other calls are using {limit}; try again")
 
 
 current_call: ContextVar[Call] = ContextVar("current_call")
@@ -63,20 +73,25 @@ current_call: ContextVar[Call] = ContextVar("current_call")
 class Shares:
     def __init__(self, limit_calls: int, limit_bytes: int) -> None:
         self._limit_calls, self._limit_bytes = limit_calls, limit_bytes
-        self._by_client: dict[str, set[Call]] = {}
+        self._by_client: dict[Hashable, set[Call]] = {}
 
     def calls(self) -> list[Call]:
         return [call for calls in self._by_client.copy().values() for call in calls.copy()]
 
     @contextmanager
-    def admit(self, client: str, *, may_write: bool) -> Iterator[Call]:
+    def admit(self, client: Hashable, *, may_write: bool, end: Callable[[], None]) -> Iterator[Call]:
+        """At the limit, the stream that has been idle longest makes room: its `end` is called."""
         siblings = self._by_client.setdefault(client, set())
         if len(siblings) >= self._limit_calls:
-            raise Busy(f"this address has {len(siblings):,} streams open, which is the limit; close some")
-        siblings.add(call := Call(siblings, self._limit_bytes, may_write))
+            idlest = min(siblings, key=lambda call: call.idle_since)
+            if not idlest.idle:
+                raise Busy(f"this client has {len(siblings):,} calls at work, which is the limit; try again")
+            siblings.remove(idlest)
+            idlest.end()
+        siblings.add(call := Call(siblings, self._limit_bytes, may_write, end))
         try:
             yield call
         finally:
-            siblings.remove(call)
-            if not siblings:
-                del self._by_client[client]
+            siblings.discard(call)
+            if not self._by_client.get(client):
+                self._by_client.pop(client, None)
