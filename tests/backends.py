@@ -37,7 +37,7 @@ def program(name):
 def missing():
     """What is not installed."""
     libraries = [name for name in ("psycopg", "psycopg_pool", "obstore") if not find_spec(name)]
-    return libraries + [name for name in ("initdb", "pgbouncer", "weed") if not program(name)]
+    return libraries + [name for name in ("initdb", "nginx", "pgbouncer", "weed") if not program(name)]
 
 
 def require():

@@ -15,9 +15,13 @@ STUDY, BENCHMARK = "veilsearch study ", "python benchmarks/"
 
 
 def blocks(name, python=False):
-    """A page's Python blocks, or else its shell blocks: all the others that are not marked `text`."""
+    """A page's Python blocks, or else its shell blocks: the others that are not marked `text` or `nginx`."""
     found = FENCE.findall(PAGES[name].read_text())
-    return [code for language, code in found if language != "text" and (language == "python") == python]
+    return [
+        code
+        for language, code in found
+        if language not in ("text", "nginx") and (language == "python") == python
+    ]
 
 
 def spans(name):

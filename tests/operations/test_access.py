@@ -1,14 +1,19 @@
 """TLS, tokens and keys: who is let in, and what everyone else is told."""
 
+import select
 import shutil
+import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+from queue import SimpleQueue
 from wsgiref.util import setup_testing_defaults
 
 import grpc
 import psutil
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from veilsearch.client import Client, InvalidInput, Key, NotFound, PermissionDenied, Unavailable
 from veilsearch.client.link.meter import Meter
@@ -24,6 +29,9 @@ METHODS = [
     for service, module in (("index", index_pb2), ("blobs", blobs_pb2), ("lp", solver_pb2))
     for described in module.DESCRIPTOR.services_by_name.values()
     for method in described.methods
+] + [
+    ("index", "/grpc.health.v1.Health/Watch"),
+    ("index", "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"),
 ]
 
 
@@ -136,6 +144,69 @@ def test_health_needs_no_token(secure, made):
     assert run("health", "index", "--at", f"grpc://{secure.address}").returncode == 1
 
 
+def test_a_health_check_is_answered_before_any_of_its_request_is_read(secure, made):
+    trusted, outbox = grpc.ssl_channel_credentials((made / "client/ca.crt").read_bytes()), SimpleQueue()
+    with grpc.secure_channel(secure.address, trusted) as channel:
+        call = channel.stream_stream("/grpc.health.v1.Health/Check")(iter(outbox.get, None), timeout=60)
+        assert [HealthCheckResponse.FromString(reply).status for reply in call] == [
+            HealthCheckResponse.SERVING
+        ]
+        outbox.put(None)
+
+
+def test_one_tokens_calls_leave_room_for_another_at_the_same_address(made, tmp_path, connect):
+    trusted = grpc.ssl_channel_credentials((made / "client/ca.crt").read_bytes())
+    metadata = [("authorization", f"Bearer {token(made, 'read')}")]
+    with ExitStack() as stack:
+        services = stack.enter_context(Services(tmp_path, credentials=made / "server", client_streams=2))
+        channel = stack.enter_context(grpc.secure_channel(services.address, trusted))
+        start, held = channel.stream_stream("/veilsearch.v1.IndexService/List"), []
+        for outbox in (SimpleQueue(), SimpleQueue()):
+            stack.callback(outbox.put, None)
+            held.append(start(iter(outbox.get, None), metadata=metadata))
+            next(held[-1])
+        assert start(iter([]), metadata=metadata).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+        with connect("write", services.location) as owner:
+            assert owner.collections() == []
+
+
+@pytest.mark.parametrize("variable", ["https_proxy", "http_proxy", "grpc_proxy", "GRPC_ADDRESS_HTTP_PROXY"])
+def test_a_proxy_in_the_environment_gets_no_plain_or_loopback_call(services, connect, monkeypatch, variable):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        for name in ("no_proxy", "no_grpc_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        address = f"127.0.0.1:{proxy.getsockname()[1]}"
+        monkeypatch.setenv(variable, address if variable.isupper() else f"http://{address}")
+        monkeypatch.setenv("GRPC_ADDRESS_HTTP_PROXY_ENABLED_ADDRESSES", "127.0.0.0/8")
+        for options in ({"location": services.location, "ca_file": None}, {}):
+            with connect(**options, timeout_s=10) as client:
+                assert client.collections() == []
+        assert not select.select([proxy], [], [], 0)[0]
+
+
+def test_a_secret_in_the_wrong_place_is_not_quoted(made, connect, key, monkeypatch, tmp_path):
+    monkeypatch.setattr("veilsearch.client.link.remote.Channel", None)  # so that nothing could connect
+    monkeypatch.chdir(tmp_path)
+    pem, write_token = (made / "server/tls.key").read_text(), token(made, "write")
+    for secret, part in [(pem, pem.split("\n")[1]), (write_token, write_token), (key.dumps(), "signing")]:
+        for options in [
+            {"ca_file": secret},
+            {"ca_file": secret.encode()},
+            {"location": secret},
+            {"location": f"grpcs://{secret}"},
+            {"location": f"grpcs://me:{secret}@127.0.0.1"},
+            {"blobs_address": secret},
+        ]:
+            with pytest.raises(InvalidInput) as caught:
+                connect(**options)
+            assert part.lower() not in str(caught.value).lower()
+        with pytest.raises(CannotServe) as refused:
+            Credentials.load(Path(secret))
+        assert part not in str(refused.value)
+    with pytest.raises(CannotServe, match=r"^--data is a folder; give URLs with --database and --objects$"):
+        Settings("postgresql://me:secret@127.0.0.1/x")
+
+
 def test_tls_faults_are_named(secure, services, connect, tmp_path):
     credentials.create(tmp_path, [], 1)
     for options, message in [
@@ -215,4 +286,4 @@ def test_a_list_of_tokens_may_be_edited_by_hand(made, tmp_path, encoding):
     folder = shutil.copytree(made / "server", tmp_path / "edited")
     lines = (folder / "tokens").read_text().splitlines()
     (folder / "tokens").write_text("".join(f"{line}  # Zoë\r\n\r\n" for line in lines), encoding)
-    assert Credentials.load(folder).authenticate(f"Bearer {token(made, 'write')}") is True
+    assert Credentials.load(folder).authenticate(f"Bearer {token(made, 'write')}").may_write

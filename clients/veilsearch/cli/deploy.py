@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from veilsearch.cli.options import BlobsAddress, SolverAddress
 from veilsearch.cli.serve import Service
 from veilsearch.cli.terminal import print_table, printable
 from veilsearch.client.errors import AlreadyExists, InvalidInput, Unavailable
@@ -33,18 +34,21 @@ def credentials(
 
 
 def health(
-    at: Annotated[str, Option(metavar="LOCATION", envvar="VEILSEARCH_AT", help="grpc://... or grpcs://...")],
+    at: Annotated[str, Option(metavar="LOCATION", envvar="VEILSEARCH_AT", help="As for any client.")],
     service: Annotated[Service | None, Argument(help="Check this one alone.")] = None,
     ca_file: Annotated[
         Path | None,
         Option(metavar="FILE", envvar="VEILSEARCH_CA_FILE", help="The certificate that TLS should trust."),
     ] = None,
     timeout_s: Annotated[float, Option(min=0.001, help="How long to wait for each.")] = 5.0,
+    blobs_address: BlobsAddress = None,
+    solver_address: SolverAddress = None,
 ) -> None:
     """Check that each service of each replica is serving. It needs no key and no token."""
     from veilsearch.client.link.health import check
 
-    rows = check(at, [service] if service else list(Service), ca_file, timeout_s)
+    services = [service] if service else list(Service)
+    rows = check(at, services, ca_file, timeout_s, blobs=blobs_address, lp=solver_address)
     print_table(("service", "address", "status"), rows)
-    if failing := [address for _, address, status in rows if status != "SERVING"]:
+    if failing := [f"{name} at {address}" for name, address, status in rows if status != "SERVING"]:
         raise Unavailable(f"not serving: {', '.join(failing)}")

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The collection.", show_default=False)]
 WhereJson = Annotated[str | None, Option(metavar="JSON", help="""A filter, such as '{"site": "a"}'.""")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, one line for each result.")]
+BlobsAddress = Annotated[str | None, Option(metavar="HOST:PORT", help="BlobStore, if not on the next port.")]
+SolverAddress = Annotated[str | None, Option(metavar="HOST:PORT", help="The solver, if not two ports up.")]
 
 PASSPHRASE_VARIABLE = "VEILSEARCH_PASSPHRASE"
 
@@ -70,12 +72,8 @@ class Connection:
         Path | None,
         Option(metavar="DIR", envvar="VEILSEARCH_STATE_DIR", help="For the cache and the versions seen."),
     ] = None
-    blobs_address: Annotated[
-        str | None, Option(metavar="HOST:PORT", help="BlobStore, if it is not on the next port.")
-    ] = None
-    solver_address: Annotated[
-        str | None, Option(metavar="HOST:PORT", help="LPSolverService, if it is not two ports up.")
-    ] = None
+    blobs_address: BlobsAddress = None
+    solver_address: SolverAddress = None
 
     def load_key(self) -> "Key":
         from veilsearch.client.keys import Key, PassphraseNeeded, is_key_text

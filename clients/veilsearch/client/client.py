@@ -14,7 +14,7 @@ from veilsearch.client.collection import Collection, not_copied
 from veilsearch.client.errors import AlreadyExists, Damaged, IntegrityError, InvalidInput, NotFound
 from veilsearch.client.images.album import metric_for
 from veilsearch.client.images.extractors import Extractor, resolve
-from veilsearch.client.keys import Key
+from veilsearch.client.keys import Key, is_key_text
 from veilsearch.client.link.driver import Driver
 from veilsearch.client.link.meter import Meter
 from veilsearch.client.link.transport import Transport
@@ -29,6 +29,7 @@ from veilsearch.v1.chain import LISTING_CONTEXT, NO_VERSION, Version, label_of
 from veilsearch.v1.index_pb2 import ListRequest
 from veilsearch.v1.limits import LEASE_BYTES
 from veilsearch.v1.manifest_pb2 import Manifest
+from veilsearch.v1.text import redacted
 
 log = logging.getLogger("veilsearch")
 
@@ -288,6 +289,10 @@ class Client:
 def _is_remote(location: PathLike) -> bool:
     if isinstance(location, os.PathLike):
         return False
+    if is_key_text(location) or redacted(location) != str(location):
+        raise InvalidInput(
+            "the location holds a key, a token or a password; give only an address or a folder"
+        )
     host, _, port = str(location).rpartition(":")
     # Without its grpc://, an address would quietly become a folder with that name.
     if not isinstance(location, str) or not location or (host and port.isdigit() and "/" not in host):

@@ -19,7 +19,7 @@ def split_address(address: str) -> tuple[str, int]:
         parts = urlsplit(f"//{address}")
         if parts.hostname and parts.port and parts.netloc == address and parts.username is None:
             return parts.hostname, parts.port
-    raise InvalidInput(f"the target must be HOST:PORT, such as 127.0.0.1:7400; got {address!r}")
+    raise InvalidInput("the target must be HOST:PORT, such as 127.0.0.1:7400")
 
 
 def bind_listeners(host: str, first: int, count: int, target: tuple[str, int]) -> list[socket.socket]:

@@ -6,6 +6,7 @@ and a long-lived stream has no length. gRPC has no such deadline, so a watchdog 
 
 import os
 import random
+import re
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,9 @@ from veilsearch.client.errors import IntegrityError, InvalidInput, Unavailable, 
 from veilsearch.client.link.location import Location
 from veilsearch.client.link.transport import Interrupted, Unanswered, refusal
 from veilsearch.services.errors import REFUSED
+from veilsearch.services.settings import is_loopback
 from veilsearch.v1.limits import MAX_MESSAGE_BYTES
+from veilsearch.v1.text import printable
 
 OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -31,7 +34,17 @@ OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.enable_retries", 0),  # the driver retries, and gRPC would keep a copy of each stream to do so
 ]
-BROKEN = ("UNAVAILABLE", "CANCELLED", "RESOURCE_EXHAUSTED")  # worth another try, elsewhere if possible
+# gRPC otherwise obeys https_proxy and the like, and a proxy could read all that TLS does not cover.
+NO_PROXY = [("grpc.enable_http_proxy", 0), ("grpc.address_http_proxy_enabled_addresses", "")]
+BUSY = ("UNAVAILABLE", "RESOURCE_EXHAUSTED")  # the service's refusals that are worth another try
+# What a proxy answers when another try would fare no better, and what to change in it.
+PROXY_REFUSALS = {
+    "400": "check that the location has its TLS port, as https://HOST:PORT",
+    "401": "let it pass calls on with their own authorization header",
+    "403": "let it pass this client's calls on",
+    "404": "route each service's path to it",
+    "413": "lift its limit on the size of a request's body",
+}
 CLOSING_S = 5
 
 _grpc_process: list[int] = []  # the process that first used gRPC, whose threads a fork does not copy
@@ -120,26 +133,31 @@ class Channel:
             self._address = self._after[address]
 
     def _explain(self, watch: Watch, error: Any) -> VeilsearchError:
+        """Only a status with the service's mark is its answer. gRPC or a proxy has made up any other."""
         status, details = (error.code().name, error.details() or "") if error else ("CANCELLED", "")
-        if status == "INTERNAL" and "deserializing response" in details:
-            return IntegrityError(f"{watch.address} sent a malformed reply; check that it is veilsearch")
-        if status not in BROKEN and not watch.timed_out:
-            return refusal(status, details or status)
+        refused = bool(error) and REFUSED in (error.trailing_metadata() or ())
+        if not watch.timed_out and (final := _final(watch.address, status, details, refused=refused)):
+            return final
         self._leave(watch.address)
-        hopeful = len(self._failed) < len(self._channels)
-        if not hopeful:
+        others_left = len(self._failed) < len(self._channels)
+        if not others_left:
             self._failed.clear()
         where = " or ".join(sorted(self._channels))
         if watch.timed_out:
-            return (Interrupted if hopeful else Unanswered)(
+            return (Interrupted if others_left else Unanswered)(
                 f"{watch.address} was silent for {self._timeout_s:g} s; check the link, or raise the timeout"
             )
-        if error and REFUSED in (error.trailing_metadata() or ()):  # it is busy, or its storage is down
+        if refused:
             return Interrupted(*refusal(status, details).args)
+        cause = cause_of(details)
+        if status not in ("UNAVAILABLE", "CANCELLED"):
+            return Interrupted(
+                f"a call to {where} was reset; check that the service is up, and that no proxy before it"
+                f" limits the size of a request's body ({cause})"
+            )
         if self._reached or error is None:
             return Interrupted(f"the connection to {where} was lost; check that the service is up")
-        cause = details.rpartition("last error: ")[2][:200]
-        return (Interrupted if hopeful else Unavailable)(
+        return (Interrupted if others_left else Unavailable)(
             f"cannot reach {where}; {_advice(cause, secure=self._credentials is not None)} ({cause})"
         )
 
@@ -147,8 +165,9 @@ class Channel:
 def connect(address: str, credentials: grpc.ChannelCredentials | None) -> grpc.Channel:
     target = f"dns:///{address}"  # so that a host called `unix` is a host
     if credentials is None:
-        return grpc.insecure_channel(target, OPTIONS)
-    return grpc.secure_channel(target, credentials, OPTIONS)
+        return grpc.insecure_channel(target, OPTIONS + NO_PROXY)
+    local = is_loopback(address.rpartition(":")[0])  # a proxy would connect to its own loopback
+    return grpc.secure_channel(target, credentials, OPTIONS + NO_PROXY if local else OPTIONS)
 
 
 def tls(location: Location, ca_file: str | os.PathLike[str] | None) -> grpc.ChannelCredentials | None:
@@ -159,12 +178,35 @@ def tls(location: Location, ca_file: str | os.PathLike[str] | None) -> grpc.Chan
     from cryptography import x509
 
     try:
-        x509.load_pem_x509_certificates(trusted := Path(ca_file).read_bytes())
-    except OSError as error:
-        raise InvalidInput(f"cannot read the CA file {ca_file}: {error.strerror}") from None
+        trusted = Path(ca_file).read_bytes()
+    except (OSError, TypeError, ValueError) as error:  # what names no file may be a secret, so is not shown
+        cause = error.strerror if isinstance(error, OSError) else "it is not a path"
+        raise InvalidInput(f"cannot read the CA file: {cause}; give the path of ca.crt") from None
+    try:
+        x509.load_pem_x509_certificates(trusted)
     except ValueError:
         raise InvalidInput(f"the CA file {ca_file} holds no certificate in PEM") from None
     return grpc.ssl_channel_credentials(trusted)
+
+
+def cause_of(details: str) -> str:
+    """The end of gRPC's account of a failure, which the other side may have written."""
+    return printable(details.rpartition("last error: ")[2][:200])
+
+
+def _final(address: str, status: str, details: str, *, refused: bool) -> VeilsearchError | None:
+    """The error for a failure that another try would not mend."""
+    if refused:
+        return None if status in BUSY else refusal(status, details)
+    if status == "INTERNAL" and "deserializing response" in details:
+        return IntegrityError(f"{address} sent a malformed reply; check that it is veilsearch")
+    if (http := re.search(r"http2 header with status: (\d+)", details)) and http[1] in PROXY_REFUSALS:
+        return Unanswered(f"a proxy at {address} answered HTTP {http[1]}; {PROXY_REFUSALS[http[1]]}")
+    if status == "UNIMPLEMENTED":
+        return Unavailable(f"{address} does not know this call; check the address, or upgrade the services")
+    if status == "DEADLINE_EXCEEDED":
+        return Unanswered(f"a call to {address} did not end in time; use smaller batches")
+    return None
 
 
 def _advice(cause: str, *, secure: bool) -> str:
@@ -174,6 +216,8 @@ def _advice(cause: str, *, secure: bool) -> str:
         return "its certificate is not for this host name"
     if "handshake" in cause.lower() and secure:
         return "it may not use TLS, so try grpc://"
+    if "http2 header with status" in cause:
+        return "a proxy answers there, so check that `veilsearch serve` runs behind it"
     if "refused" in cause or "resolv" in cause.lower() or secure:
         return "check that `veilsearch serve` runs there"
     return "check that `veilsearch serve` runs there, and use grpcs:// if it has TLS"

@@ -1,4 +1,7 @@
-"""The spelling of a remote location: `grpc://` or `grpcs://`, then one or more replicas."""
+"""The spelling of a remote location: a scheme, then one or more replicas.
+
+`grpc://` and `grpcs://` name the first of the services' three ports. `https://` names one port for them all.
+"""
 
 from contextlib import suppress
 from typing import NamedTuple, Self
@@ -6,8 +9,11 @@ from urllib.parse import urlsplit
 
 from veilsearch.client.errors import InvalidInput
 from veilsearch.services.settings import PORT_OFFSETS, PORTS, Settings, is_loopback, join_address
+from veilsearch.v1.text import redacted
 
 Address = tuple[str, int]
+
+HTTPS_PORT = 443
 
 
 class Location(NamedTuple):
@@ -18,21 +24,23 @@ class Location(NamedTuple):
     def parse(cls, location: str, **elsewhere: str | None) -> Self:
         """`elsewhere` gives the addresses of any service that is not beside IndexService."""
         scheme, _, listed = location.partition("://")
-        replicas = _addresses(listed.replace(f"{scheme}://", ""), Settings.port, 65536 - PORTS)
-        if scheme.lower() not in ("grpc", "grpcs") or not replicas:
+        one_port = scheme.lower() == "https"
+        first_port, last_port = (HTTPS_PORT, 65535) if one_port else (Settings.port, 65536 - PORTS)
+        replicas = _addresses(listed.replace(f"{scheme}://", ""), first_port, last_port)
+        if scheme.lower() not in ("grpc", "grpcs", "https") or not replicas:
             raise InvalidInput(
-                "a location is grpc://HOST:PORT, grpcs://HOST:PORT or a folder;"
+                "a location is grpc://HOST:PORT, grpcs://HOST:PORT, https://HOST for an ingress, or a folder;"
                 " list replicas as grpcs://a:7400,b:7400"
             )
         services = {}
-        for service, offset in PORT_OFFSETS.items():
+        for service, offset in (dict.fromkeys(PORT_OFFSETS, 0) if one_port else PORT_OFFSETS).items():
             if given := elsewhere.get(service):
-                services[service] = _addresses(given, Settings.port + offset, 65535)
+                services[service] = _addresses(str(given), first_port + offset, 65535)
             else:
                 services[service] = [(host, port + offset) for host, port in replicas]
             if not services[service]:
                 raise InvalidInput(f"the address of the {service} service is HOST:PORT, or a list of them")
-        return cls(scheme.lower() == "grpcs", services)
+        return cls(scheme.lower() != "grpc", services)
 
     @property
     def on_loopback(self) -> bool:
@@ -51,6 +59,8 @@ def _addresses(listed: str, default_port: int, last_port: int) -> list[Address]:
             port = default_port if url.port is None else url.port
             extras = url.path.strip("/") or url.query or url.fragment or "@" in url.netloc
             if extras or not url.hostname or not url.hostname.isprintable() or not 0 < port <= last_port:
+                return []
+            if redacted(address) != address:  # a token, which a lookup would hand to the name servers
                 return []
             found.add((url.hostname, port))
         return sorted(found)
