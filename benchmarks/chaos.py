@@ -1,9 +1,11 @@
 """Kills, cuts and stalls inside writes to every scheme, with an audit after each.
 
-    python benchmarks/chaos.py [--kills 200] [--link-faults 60] [--deployments 1] [--scaled]
+    python benchmarks/chaos.py [--kills 200] [--link-faults 60] [--deployments 1]
+                               [--scaled] [--pgbouncer] [--nginx]
 
 It stops with an AssertionError at the first lost write, partly visible write or failed `verify`.
---scaled runs on PostgreSQL and SeaweedFS, which `.ci/backends` installs.
+--scaled runs on PostgreSQL and SeaweedFS, which `.ci/backends` installs. --pgbouncer does so through that
+pooler, and --nginx puts that ingress before the services. Both are then among the processes that are killed.
 """
 
 import argparse
@@ -14,9 +16,8 @@ from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from harness import crashing, scaled_storage, subjects
+from harness import crashing, scaled_servers, subjects
 from reporting import table
-from veilsearch.services import Services
 
 OUTCOMES = ["acknowledged", "stored", "not stored"]
 
@@ -29,20 +30,22 @@ def main():
     parser.add_argument("--schemes", nargs="+", choices=subjects.METRICS, default=list(subjects.METRICS))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--scaled", action="store_true")
+    parser.add_argument("--pgbouncer", action="store_true")
+    parser.add_argument("--nginx", action="store_true")
     given = parser.parse_args()
+    kills = crashing.KILLS + [f"kill {name}" for name in ("pgbouncer", "nginx") if getattr(given, name)]
     faults = [
-        *islice(cycle(crashing.KILLS), given.kills),
+        *islice(cycle(kills), given.kills),
         *islice(cycle(crashing.LINK_FAULTS), given.link_faults),
     ]
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()))
-        scaled = scaled_storage(stack) if given.scaled else None
+        scaled = scaled_servers(stack) if given.scaled or given.pgbouncer else None
 
         def trial(number):
-            own = folder / str(number)
-            with Services(**scaled or {"data": own / "data"}) as services:
-                share = faults[number :: given.deployments]
-                return crashing.Trial(services, own, f"{given.seed} {number}").run(share, given.schemes)
+            own, seed = folder / str(number), f"{given.seed} {number}"
+            with crashing.deployed(own, seed, scaled, pooled=given.pgbouncer, ingress=given.nginx) as trial:
+                return trial.run(faults[number :: given.deployments], given.schemes)
 
         with ThreadPoolExecutor(given.deployments) as pool:
             counts = sum(pool.map(trial, range(given.deployments)), Counter())

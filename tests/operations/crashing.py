@@ -5,10 +5,14 @@ import random
 import signal
 import time
 from collections import Counter
+from contextlib import ExitStack, contextmanager
 
+import backends
 from operations import subjects
+from operations.ingress import behind_nginx
 from veilsearch.client import Client, Key, Unavailable
 from veilsearch.client.link.health import check
+from veilsearch.services import Services
 from veilsearch.simulator import Link, Proxy
 from waiting import eventually
 
@@ -39,8 +43,8 @@ def after(records, kind, group, numbers):
     return sorted(kept + new)
 
 
-def write_on_demand(pipe, location, key, state_dir):
-    with Client(location, key, state_dir=state_dir, timeout_s=TIMEOUT_S) as client:
+def write_on_demand(pipe, location, key, state_dir, access):
+    with Client(location, key, state_dir=state_dir, timeout_s=TIMEOUT_S, **access) as client:
         while order := pipe.recv():
             collection = client.collection(order[0], take_over=True)
             pipe.send("begun")
@@ -52,7 +56,14 @@ def write_on_demand(pipe, location, key, state_dir):
 
 
 class Trial:
-    def __init__(self, services, folder, seed):
+    """The writer's calls go through the proxy, then `nginx` if there is one, to the services.
+
+    `pgbouncer` is the pooler that the services use. The fault `kill nginx` or `kill pgbouncer` restarts it.
+    """
+
+    def __init__(self, services, folder, seed, nginx, pgbouncer):
+        self.between = {"nginx": nginx, "pgbouncer": pgbouncer}
+        self.entry, self.ports, self.access = (nginx, 1, nginx.access) if nginx else (services, 3, {})
         self.services, self.folder, self.random = services, folder, random.Random(seed)
         self.key, self.context = Key.generate(), subjects.processes()
         self.records, self.write_s, self.counts, self.next_number = {}, {}, Counter(), 0
@@ -61,8 +72,10 @@ class Trial:
     def run(self, faults, schemes):
         """Repeat each fault until it lands inside a write. Return counts by (fault, outcome)."""
         with (
-            Proxy(self.services.address, Link(rtt_ms=4)) as self.proxy,
-            Client(self.services.location, self.key, state_dir=self.folder / "auditor") as self.auditor,
+            Proxy(self.entry.address, Link(rtt_ms=4), ports=self.ports) as self.proxy,
+            Client(
+                self.services.location, self.key, state_dir=self.folder / "auditor", **self.access
+            ) as self.auditor,
         ):
             try:
                 for fault, scheme in zip(faults, self._in_turn(schemes), strict=False):
@@ -110,8 +123,11 @@ class Trial:
             self.writer.kill()
             self.writer.join()
             self.writer = None
+        elif victim in self.between:
+            self.between[victim].stop()
+            self.between[victim].start()
         elif action == "kill":
-            kill_and_await_restart(self.services, victim)
+            kill_and_await_restart(self.services, victim, self.access.get("ca_file"))
         else:
             if action != "cut":
                 self.proxy.stall(up=action == "stall")
@@ -156,14 +172,27 @@ class Trial:
     def _pipe(self):
         if self.writer is None:
             self.pipe, theirs = self.context.Pipe()
-            arguments = theirs, f"grpc://{self.proxy.address}", self.key, self.folder / "writer"
+            location = self.entry.location.replace(self.entry.address, self.proxy.address)
+            arguments = theirs, location, self.key, self.folder / "writer", self.access
             self.writer = self.context.Process(target=write_on_demand, args=arguments)
             self.writer.start()
             theirs.close()
         return self.pipe
 
 
-def kill_and_await_restart(services, service):
+@contextmanager
+def deployed(folder, seed, scaled=None, *, pooled=False, ingress=False):
+    """A trial on new services. `scaled` is the settings for PostgreSQL and S3, and the database's server."""
+    settings, database = scaled or ({"data": folder / "data"}, None)
+    with ExitStack() as stack:
+        if pooler := pooled and stack.enter_context(backends.pgbouncer(database)):
+            settings = settings | {"database": pooler.url(settings["database"].rpartition("/")[2])}
+        nginx = ingress and stack.enter_context(behind_nginx(folder, **settings))
+        services = nginx.services if nginx else stack.enter_context(Services(**settings))
+        yield Trial(services, folder, seed, nginx, pooler)
+
+
+def kill_and_await_restart(services, service, ca_file=None):
     os.kill(pid := services.pids[service], signal.SIGKILL)
     eventually(lambda: services.pids[service] != pid, TIMEOUT_S)
-    eventually(lambda: check(services.location, [service], None, 5)[0][2] == "SERVING", TIMEOUT_S)
+    eventually(lambda: check(services.location, [service], ca_file, 5)[0][2] == "SERVING", TIMEOUT_S)

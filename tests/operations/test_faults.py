@@ -9,6 +9,7 @@ from itertools import cycle, islice
 
 import pytest
 
+import backends
 from operations import crashing, subjects
 from veilsearch.client import Client, Unavailable
 from veilsearch.services import Services
@@ -17,9 +18,16 @@ from veilsearch.services import Services
 def test_every_scheme_survives_a_fault_inside_a_write(tmp_path):
     kinds = [*dict.fromkeys(crashing.KILLS), *crashing.LINK_FAULTS]
     faults = list(islice(cycle(kinds), max(len(kinds), len(subjects.METRICS))))
-    with Services(tmp_path / "data") as services:
-        counts = crashing.Trial(services, tmp_path, seed=0).run(faults, list(subjects.METRICS))
-    assert counts.total() == len(faults)
+    with crashing.deployed(tmp_path, seed=0) as trial:
+        assert trial.run(faults, list(subjects.METRICS)).total() == len(faults)
+
+
+@pytest.mark.slow
+def test_writes_survive_faults_behind_nginx(tmp_path):
+    backends.require()
+    faults = ["kill index", "kill blobs", "kill nginx", *crashing.LINK_FAULTS]
+    with crashing.deployed(tmp_path, seed=0, ingress=True) as trial:
+        assert trial.run(faults, ["ehi", "oblivious"]).total() == len(faults)
 
 
 def test_an_upload_that_is_cut_leaves_the_users_file_to_the_next_attempt(proxy, key):
