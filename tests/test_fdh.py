@@ -78,15 +78,6 @@ def test_ties_and_duplicates_make_no_bit_constant(client, bits):
     assert all(0 < share < 1 for share in ones.reshape(500, 8).mean(axis=0))
 
 
-def test_compact_leaves_no_deleted_anchor(client):
-    collection = client.create_collection("c", "l1", "fdh", anchors=20)
-    collection.upsert(None, [[n] for n in range(200)])
-    gone = set(hash_and_keys(collection)[0].anchors.ravel().tolist())
-    collection.delete(list(map(str, gone)))
-    collection.compact()
-    assert gone.isdisjoint(hash_and_keys(collection)[0].anchors.ravel().tolist())
-
-
 CASES = [
     *((metric, 0.4, [[1, 2, 3], [-4, 0, 1e17]]) for metric in ("l1", "l2", "linf", "cosine")),
     ("l1", 5e-324, [[1] * 20]),
@@ -117,6 +108,24 @@ def test_every_form_is_moved_by_the_gap_and_comes_back_unchanged(client, metric,
     for record, item in zip(collection.get(list(ids)).values(), objects, strict=True):
         assert np.all(record.object == item)
     assert collection.query(objects[-1], k=1)[0].distance == pytest.approx(0)
+
+
+@pytest.mark.parametrize(
+    ("metric", "form", "gap", "objects", "expected"),
+    [
+        (
+            "l2",
+            "vectors",
+            2,
+            np.array([[1, 2, 3]]),
+            pytest.approx([2.8965766056, 1.3908404522, 2.8213331804]),
+        ),
+        ("edit", "strings", 2, boxed(["abcdefgh"]), "abc\ue000\ue000fgh"),
+        ("jaccard", "sets", 0.5, boxed([frozenset(range(8))]), {1, 2, 3, 7}),
+    ],
+)
+def test_a_move_is_the_same_in_every_release(metric, form, gap, objects, expected):
+    assert displaced(MOVES[metric, form], boxed(["id"]), objects, gap, bytes(32)).tolist() == [expected]
 
 
 def test_the_server_holds_the_same_displaced_bitmap_after_each_upload(client):

@@ -4,7 +4,6 @@ A table's hash joins e values ⌊(a·x + b)/w⌋. Its cell's tag is a keyed hash
 which records share a cell and nothing about where the cell is.
 """
 
-import hashlib
 import os
 from collections.abc import Iterator
 from functools import lru_cache
@@ -15,6 +14,7 @@ from scipy.special import ndtr, ndtri
 
 from veilsearch.client import sealing
 from veilsearch.client.metrics import Matrix
+from veilsearch.client.schemes import draws
 from veilsearch.v1.chain import split_addresses
 from veilsearch.v1.limits import TAG_BYTES
 
@@ -91,9 +91,9 @@ class Lsh:
         """A query's tags and then, should it find too little, those of points ever further around it."""
         seen = set(split_addresses(self.tags(vector[None])[0]))
         yield set(seen)
-        around = np.random.default_rng(0)  # no secret: it only makes a repeated query find the same
-        for reach in PROBE_REACHES:
-            steps = around.normal(size=(PROBES, len(vector)))
+        for number, reach in enumerate(PROBE_REACHES):
+            # The seed is no secret: it only makes a repeated query find the same.
+            steps = draws.normal(bytes([number]), PROBES * len(vector)).reshape(PROBES, -1)
             steps *= reach * self._plan.width / np.linalg.norm(steps, axis=1, keepdims=True)
             new = set(split_addresses(b"".join(self.tags(vector + steps)))) - seen
             seen |= new
@@ -107,10 +107,8 @@ def _tagged(key: bytes, cells: list[bytes]) -> bytes:
 
 @lru_cache(4)
 def _functions(secret: bytes, plan: Plan, dimensions: int) -> tuple[list[bytes], Matrix, Matrix]:
-    """Drawn from SHAKE-256, because NumPy does not promise that a seed gives the same numbers for ever."""
     count = plan.tables * plan.hashes
-    stream = hashlib.shake_256(sealing.derive(secret, "lsh functions", plan.salt))
-    words = np.frombuffer(stream.digest(4 * (dimensions + 1) * count), "<u4").reshape(-1, count)
-    uniform = (words + 0.5) / 2**32
+    seed = sealing.derive(secret, "lsh functions", plan.salt)
+    uniform = draws.uniform(seed, (dimensions + 1) * count).reshape(-1, count)
     keys = [sealing.derive(secret, f"lsh table {table}", plan.salt) for table in range(plan.tables)]
     return keys, ndtri(uniform[1:]), uniform[0]
