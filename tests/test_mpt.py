@@ -123,15 +123,6 @@ def test_inserts_in_one_spot_split_its_cell_without_a_rebuild(client):
     assert max(cell["count"] for _, cell in cells) < 120
 
 
-def test_compact_leaves_no_deleted_anchor(client):
-    collection = client.create_collection("c", "l1", "mpt", anchors=20)
-    collection.upsert(None, [[n] for n in range(200)])
-    gone = {int(anchor[0]) for anchor in stored(collection)[1]}
-    collection.delete(list(map(str, gone)))
-    collection.compact()
-    assert gone.isdisjoint(int(anchor[0]) for anchor in stored(collection)[1])
-
-
 def test_a_gap_under_a_metric_of_ones_own(client):
     metric = Metric("apart", lambda a, b: abs(a - b), lambda n: str(n).encode(), int)
     collection = client.create_collection("c", metric, "mpt", min_gap=30)

@@ -15,6 +15,7 @@ from veilsearch.client.store import payloads as blobs
 from veilsearch.client.store.payloads import Payload, Reference
 from veilsearch.client.store.records import Records
 from veilsearch.client.store.session import Transaction
+from veilsearch.client.store.steps import Steps
 
 
 class Writer(Reader):
@@ -33,8 +34,7 @@ class Writer(Reader):
         old_blobs, new_blobs = (set(filter(None, records.payloads)) for records in (old, new))
         self.draft.retire(Reference.decode(blob).address for blob in old_blobs - new_blobs)
         self.draft.added += [Reference.decode(blob).address for blob in new_blobs - old_blobs]
-        large = self.scheme.wants_rebuild(max(len(old), len(new)))
-        if large or (len(new) and self.view.run(self.scheme.misfits(new.objects))):
+        if not self.view.run(self._prepare_edit(old, new)):
             gone = set(old.ids)
             self.rebuild(Records.join([*(part[~part.among(gone)] for part in self.select(None, None)), new]))
             return
@@ -42,6 +42,14 @@ class Writer(Reader):
         places = self.view.run(self.scheme.edit(self.draft, removed, new))
         self.state.ids = self.view.run(self.id_map.updated(self.draft, dict.fromkeys(removed) | places))
         self.state.count += len(new) - len(old)
+
+    def _prepare_edit(self, old: Records, new: Records) -> Steps[bool]:
+        """Return whether an edit can make this change. If not, it takes a build."""
+        if self.scheme.wants_rebuild(max(len(old), len(new))):
+            return False
+        if len(old) and not (yield from self.scheme.forget(old, new)):
+            return False
+        return not (len(new) and (yield from self.scheme.misfits(new.objects)))
 
     def rebuild(self, records: Records) -> None:
         self.draft.rebuilt = True

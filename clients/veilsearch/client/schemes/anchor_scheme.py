@@ -1,19 +1,24 @@
-"""What `mpt` and `fdh` share: their options, when they rebuild, and how wide a δ-gap they keep."""
+"""What `mpt` and `fdh` share: their options, their anchors' upkeep, and how wide a δ-gap they keep."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
+import numpy as np
 
 from veilsearch.client.limits import MAX_MAGNITUDE
 from veilsearch.client.metrics import Batch
 from veilsearch.client.schemes import anchors
 from veilsearch.client.schemes.base import Options
-from veilsearch.client.schemes.table_scheme import R, TableScheme
-from veilsearch.client.store.snapshot import Snapshot
+from veilsearch.client.schemes.copies import orphaned
+from veilsearch.client.schemes.table_scheme import IndexRoot, TableScheme
+from veilsearch.client.store.records import Records, Rows
+from veilsearch.client.store.snapshot import Draft, Snapshot
+from veilsearch.client.store.steps import Steps
 
 PROBES = 256  # objects over which the distance to the c-th neighbour is averaged
+MOST_REPLACED = 1 / 8  # of the anchors; more would cost `fdh` its recall, so a build then draws them again
 
 
 class AnchorOptions(Options, frozen=True):
@@ -27,6 +32,17 @@ class AnchorOptions(Options, frozen=True):
             raise ValueError("give min_gap or gap_order, not both")
 
 
+class _Counted(IndexRoot, kw_only=True):
+    replaced: int = 0  # anchors, since the build; it is stored after the table
+
+
+class AnchorRoot(_Counted):
+    anchors: bytes  # the address of their page
+
+
+R = TypeVar("R", bound=AnchorRoot)
+
+
 class AnchorScheme(TableScheme[R]):
     query_options = frozenset({"candidates"})
     options: AnchorOptions
@@ -34,6 +50,7 @@ class AnchorScheme(TableScheme[R]):
     def __init__(self, snapshot: Snapshot, overrides: Mapping[str, Any] | None = None) -> None:
         super().__init__(snapshot, overrides)
         self._count_before = snapshot.state.count
+        self._renewed: Batch | None = None  # all the anchors, once `forget` has replaced some
 
     @property
     @abstractmethod
@@ -43,6 +60,34 @@ class AnchorScheme(TableScheme[R]):
     def wants_rebuild(self, changed: int) -> bool:
         """Anchors are chosen again each time that the collection doubles, at a constant cost a record."""
         return super().wants_rebuild(changed) or self.snapshot.state.count >= 2 * self.built_on
+
+    def forget(self, old: Records, new: Records) -> Steps[bool]:
+        chosen = yield from self.load_anchors()
+        if not len(rows := (yield from orphaned(self, chosen, old, new))):
+            return True
+        self.root.replaced += len(rows)
+        if self.root.replaced > MOST_REPLACED * len(chosen):
+            return False
+        if (substitutes := (yield from self.substitutes(chosen, rows, old))) is None:
+            return False
+        self._renewed = chosen.astype(np.result_type(chosen, substitutes))
+        self._renewed[rows] = substitutes
+        return True
+
+    @abstractmethod
+    def substitutes(self, chosen: Batch, rows: Rows, old: Records) -> Steps[Batch | None]:
+        """What replaces the anchors at these rows, which go with `old`; or None if that takes a build."""
+
+    def load_anchors(self) -> Steps[Batch]:
+        if self._renewed is not None:
+            return self._renewed
+        return (yield from anchors.load(self.snapshot, self.root.anchors))
+
+    def write_anchors(self, draft: Draft) -> None:
+        """For an edit: store the anchors, if `forget` has replaced any."""
+        if self._renewed is not None:
+            draft.retire([self.root.anchors])
+            self.root.anchors = anchors.write(draft, self._renewed)
 
     def gap_for(self, objects: Batch) -> float:
         """δ, or 0 for none."""

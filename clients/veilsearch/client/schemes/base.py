@@ -72,6 +72,14 @@ class Scheme(ABC):
         """Whether to build afresh for a write of this many records, which would touch most pages anyway."""
         return 4 * changed >= self.snapshot.state.count
 
+    def forget(self, old: Records, new: Records) -> Steps[bool]:
+        """Prepare the `edit` in which `new` replaces `old` to leave no copy of an object that goes.
+
+        Return False if that takes a build. A scheme that keeps objects outside its record pages must do this.
+        """
+        yield from ()
+        return True
+
     def misfits(self, added: Batch) -> Steps[bool]:
         """Whether these objects are so unlike those that the index was built for that it should be again."""
         yield from ()

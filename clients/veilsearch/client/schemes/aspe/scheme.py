@@ -12,6 +12,7 @@ from veilsearch.client.schemes import lsh
 from veilsearch.client.schemes.aspe.calibration import plan_cells
 from veilsearch.client.schemes.aspe.transform import Side
 from veilsearch.client.schemes.base import Options, Places
+from veilsearch.client.schemes.copies import orphaned
 from veilsearch.client.schemes.lsh_scheme import LshRoot, LshScheme, Recall, Tables
 from veilsearch.client.schemes.nearest import Nearest
 from veilsearch.client.sealing import Kind
@@ -48,6 +49,12 @@ class Aspe(LshScheme[Root]):
     def check_metric(cls, metric: str, options: Options) -> None:
         if metric not in ("l2", "cosine"):
             raise InvalidInput(f'aspe ranks vectors under the metric "l2" or "cosine", not {metric}')
+
+    def forget(self, old: Records, new: Records) -> Steps[bool]:
+        """The transform's centre is a median, which can be one of the records."""
+        [page] = yield from self.snapshot.index_pages(self.root.for_queries[:1], _decode)
+        central = (self._vectors(old.objects) == page[: old.objects.shape[1]]).all(axis=1)
+        return not len((yield from orphaned(self, old.objects[central], old, new)))
 
     def build(self, draft: Draft, records: Records) -> Steps[Places]:
         if (width := records.objects.shape[1]) > MAX_DIMENSIONS:
@@ -113,7 +120,7 @@ class Aspe(LshScheme[Root]):
         return unit(objects) if self.snapshot.state.metric == "cosine" else objects
 
     def _side(self, addresses: list[bytes]) -> Steps[Side]:
-        pages = yield from self.snapshot.index_pages(addresses, lambda page: np.frombuffer(page, "<f8"))
+        pages = yield from self.snapshot.index_pages(addresses, _decode)
         return Side.of_rows(np.concatenate(pages).reshape(-1, (self.snapshot.space.form.width or 0) + 1))
 
     def _rows(self, vectors: Matrix, side: Side) -> list[NewRow]:
@@ -128,6 +135,10 @@ def _may_hide_hits(nearest: Nearest, furthest: float, blur: float) -> bool:
     if nearest.full and (square > blur or nearest.best[-1][0] == 0):
         return False  # the server's order is sharp enough, and it alone chooses among ties
     return furthest * furthest <= square + blur
+
+
+def _decode(page: bytes) -> Matrix:
+    return np.frombuffer(page, "<f8")
 
 
 def _put(draft: Draft, side: Side) -> list[bytes]:

@@ -84,8 +84,8 @@ class Frontier:
     def to_anchor(self, rank: int) -> float:
         """The distance to the rank-th nearest anchor, or to the furthest if there are fewer.
 
-        Anchors are copies of distinct records, so for k = rank this is at least γ unless some are deleted
-        or filtered out. That makes it fit to plan with, and never to prune with.
+        Anchors are copies of distinct records, so for k = rank this is at least γ unless some are
+        filtered out. That makes it fit to plan with, and never to prune with.
         """
         position = min(rank, len(self)) - 1
         return float(np.partition(self.to_anchors, position)[position]) if len(self) else 0.0

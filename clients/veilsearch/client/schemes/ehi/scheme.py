@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from veilsearch.client.schemes.base import Options, Places, Scheme
+from veilsearch.client.schemes.copies import orphaned
 from veilsearch.client.schemes.ehi import search
 from veilsearch.client.schemes.ehi.advice import advise
 from veilsearch.client.schemes.ehi.editor import Editor
@@ -19,7 +20,7 @@ from veilsearch.client.store.snapshot import Draft
 from veilsearch.client.store.steps import Steps, together
 
 PIVOT_BYTES = 4 << 20
-SETTLED_RECORDS = 512  # pivots drawn from this many records are kept until a large write or `compact`
+SETTLED_RECORDS = 512  # pivots drawn from this many records are kept however the collection grows
 SPOT_CHECKED = 8  # of an edit's objects, and of the anchors
 
 
@@ -43,6 +44,15 @@ class Ehi(Scheme):
             return True
         built_on = Tree(self.snapshot).root.built_on
         return built_on < SETTLED_RECORDS and self.snapshot.state.count >= 2 * built_on
+
+    def forget(self, old: Records, new: Records) -> Steps[bool]:
+        """An edit draws its pages' anchors afresh, but a pivot goes only with a build.
+
+        Every inner page holds distances to it, which would locate it. On average that costs a delete the
+        building of as many records as there are pivots.
+        """
+        top = yield from Tree(self.snapshot).top()
+        return not len((yield from orphaned(self, top.pivots, old, new)))
 
     def build(self, draft: Draft, records: Records) -> Steps[Places]:
         tree = Tree(self.snapshot)

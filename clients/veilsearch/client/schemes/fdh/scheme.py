@@ -8,16 +8,16 @@ import numpy as np
 
 from veilsearch.client.metrics import Batch
 from veilsearch.client.schemes import anchors
-from veilsearch.client.schemes.anchor_scheme import AnchorOptions, AnchorScheme
+from veilsearch.client.schemes.anchor_scheme import AnchorOptions, AnchorRoot, AnchorScheme
 from veilsearch.client.schemes.base import Places
+from veilsearch.client.schemes.copies import nearest_staying
 from veilsearch.client.schemes.fdh.bits import BIT, Bitmaps, Hash
 from veilsearch.client.schemes.fdh.calibration import Calibration, calibrate
 from veilsearch.client.schemes.fdh.displacing import MOVES, Move, displaced
 from veilsearch.client.schemes.gap import NO_ANCHOR, nearest_beyond, with_far_objects
 from veilsearch.client.schemes.nearest import Nearest
-from veilsearch.client.schemes.table_scheme import IndexRoot
 from veilsearch.client.sealing import Kind
-from veilsearch.client.store.records import Records
+from veilsearch.client.store.records import Records, Rows
 from veilsearch.client.store.snapshot import Draft
 from veilsearch.client.store.steps import Steps, together
 from veilsearch.client.store.table import NewRow
@@ -32,8 +32,7 @@ class FdhOptions(AnchorOptions, frozen=True):
     bits: Literal["pairs", "balls"] = "pairs"
 
 
-class Root(IndexRoot):
-    anchors: bytes
+class Root(AnchorRoot):
     bits: bytes
     built_on: int
     gap: float
@@ -60,6 +59,10 @@ class Fdh(AnchorScheme[Root]):
         pool = (yield from self._hash()).anchors
         return NO_ANCHOR in nearest_beyond(self.snapshot.space, added, pool, self.root.gap)[0]
 
+    def substitutes(self, chosen: Batch, rows: Rows, old: Records) -> Steps[Batch | None]:
+        """The nearest records, which give most objects the same bits. So the stored bitmaps can stay."""
+        return (yield from nearest_staying(self, chosen[rows], old))
+
     def build(self, draft: Draft, records: Records) -> Steps[Places]:
         space, objects = self.snapshot.space, records.objects
         gap = self.gap_for(objects)
@@ -76,6 +79,7 @@ class Fdh(AnchorScheme[Root]):
 
     def edit(self, draft: Draft, removed: Places, added: Records) -> Steps[Places]:
         hash = yield from self._hash()
+        self.write_anchors(draft)
         bitmaps = self._bitmaps(hash, added, self.root.gap, hash.anchors)
         return (yield from self.write_rows(draft, removed, added, _rows(bitmaps)))
 
@@ -109,7 +113,7 @@ class Fdh(AnchorScheme[Root]):
 
     def _hash(self) -> Steps[Hash]:
         loads: list[Steps[Any]] = [
-            anchors.load(self.snapshot, self.root.anchors),
+            self.load_anchors(),
             self.snapshot.index_pages([self.root.bits], lambda page: np.frombuffer(page, BIT)),
         ]
         chosen, [bits] = yield from together(loads)

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from veilsearch.client.metrics import Matrix
+from veilsearch.client.schemes.anchor_scheme import AnchorRoot
 from veilsearch.client.schemes.base import Places
-from veilsearch.client.schemes.table_scheme import IndexRoot
 from veilsearch.client.sealing import Kind, keyed_tag
 from veilsearch.client.store.records import Records, Rows
 from veilsearch.client.store.snapshot import Draft, Snapshot
@@ -34,8 +34,7 @@ SMALLEST_CELL_BYTES, LARGEST_CELL_BYTES = 448, 32 << 10
 NO_HOME = -1
 
 
-class Root(IndexRoot):
-    anchors: bytes
+class Root(AnchorRoot):
     built_on: int
     gap: float
     salt: bytes  # of the tags, so that those of two builds cannot be matched

@@ -39,6 +39,8 @@ class Mpt(AnchorScheme[Root]):
     options: MptOptions
     root_type = Root
     reads_cells = True
+    _dissolved: Sequence[int] = ()  # the places of the cells whose anchor the next edit replaces
+    _homeless = Records.none()  # those of their records that stay
 
     @property
     def directory(self) -> Directory:
@@ -50,10 +52,20 @@ class Mpt(AnchorScheme[Root]):
 
     def misfits(self, added: Batch) -> Steps[bool]:
         """Whether one of them has no anchor far enough away. A build adds one, or refuses."""
-        if not (gap := self.root.gap):
-            return False
-        chosen, _ = yield from self._load()
-        return NO_ANCHOR in buckets.nearest(self.snapshot.space, added, chosen, gap).of
+        return bool(self.root.gap) and self._lacks_anchor(added, (yield from self._load())[0])
+
+    def substitutes(self, chosen: Batch, rows: Rows, old: Records) -> Steps[Batch | None]:
+        """Their buckets are dissolved into the others, and their rows filled with anchors that stay.
+
+        With no new anchor, every other object still belongs to its nearest, which searches rely on.
+        """
+        cells, staying = (yield from self.directory.cells()), np.delete(chosen, rows, axis=0)
+        self._dissolved = np.flatnonzero(np.isin(cells["bucket"], rows) & (cells["count"] > 0)).tolist()
+        members = (yield from self.table.read(self._dissolved)).records()
+        self._homeless = members[~members.among(set(old.ids))]
+        if self._lacks_anchor(self._homeless.objects, staying):
+            return None
+        return staying[anchors.sample(len(staying), len(rows))]
 
     def build(self, draft: Draft, records: Records) -> Steps[Places]:
         space, objects, equal = self.snapshot.space, records.objects, self.options.buckets == "equal"
@@ -79,9 +91,12 @@ class Mpt(AnchorScheme[Root]):
         space, (chosen, cells) = self.snapshot.space, (yield from self._load())
         if len(added):
             space.spot_check(np.concatenate([added.objects[:SPOT_CHECKED], chosen[:SPOT_CHECKED]]))
+        self.write_anchors(draft)
+        added, dissolved = Records.join([added, self._homeless]), list(self._dissolved)
+        cells["count"][dissolved] = 0  # so that none is chosen as a home
         new = buckets.nearest(space, added.objects, chosen, self.root.gap)
         homes = _homes(cells, new)
-        touched = sorted({*removed.values(), *homes.tolist()} - {NO_HOME})
+        touched = sorted({*removed.values(), *homes.tolist()} - {NO_HOME, *dissolved})
 
         parts, filings = [added], [Filing(new.of, homes, new.distances)]
         for place, page in zip(touched, (yield from self.table.read(touched)).by_page(), strict=True):
@@ -92,7 +107,9 @@ class Mpt(AnchorScheme[Root]):
                 parts.append(kept)
                 filings.append(Filing(np.full(count, bucket), np.full(count, place), distances))
         filing = Filing(*map(np.concatenate, zip(*filings, strict=True)))
-        return (yield from self.directory.write(draft, cells, touched, Records.join(parts), filing))
+        return (
+            yield from self.directory.write(draft, cells, touched + dissolved, Records.join(parts), filing)
+        )
 
     def search(self, searches: Sequence[Nearest]) -> Steps[None]:
         chosen, cells = yield from self._load()
@@ -104,8 +121,12 @@ class Mpt(AnchorScheme[Root]):
         loads: list[Steps[object]] = [self._load(), self.table.warm()]
         yield from together(loads)
 
+    def _lacks_anchor(self, objects: Batch, chosen: Batch) -> bool:
+        gap = self.root.gap
+        return bool(gap) and NO_ANCHOR in buckets.nearest(self.snapshot.space, objects, chosen, gap).of
+
     def _load(self) -> Steps[tuple[Batch, Cells]]:
-        loads: list[Steps[Any]] = [anchors.load(self.snapshot, self.root.anchors), self.directory.cells()]
+        loads: list[Steps[Any]] = [self.load_anchors(), self.directory.cells()]
         chosen, cells = yield from together(loads)
         return chosen, cells
 

@@ -36,6 +36,7 @@ ITERATIONS = 10
 # In units of a typical vector's distance from the centre.
 OUTLIER, LARGEST = 100.0, 1e4
 STRAY_SHARE = 0.01
+ROUNDING = 1e-5  # what float32 can lose of a coordinate on its way through the model
 
 
 class Coded(NamedTuple):
@@ -117,6 +118,23 @@ class Model:
             residuals -= self.quantizer.decode(codes)
             coded.errors[rows] = _squares(framed) - _squares(points) + _squares(residuals)
         return coded
+
+    def holds(self, objects: Batch) -> NDArray[np.bool_]:
+        """Whether the model has a copy of each, as its centre, as a centroid or in most of its codebooks.
+
+        Those are medians and means, but a mean of one record is that record, and an outlier often gets one.
+        """
+        held = np.empty(len(objects), bool)
+        for rows, framed in self.frame.chunks(objects):
+            points = framed @ self.projection.T
+            residuals = _assigned(points, self.centroids)[1]
+            errors = residuals - self.quantizer.decode(self.quantizer.compute_codes(residuals))
+            rounding = ROUNDING * (1 + np.abs(points).max(axis=1, keepdims=True))
+            held[rows] = ~framed.any(axis=1)
+            for offsets in (residuals, errors):
+                by_run = np.abs(offsets).reshape(len(points), len(self.codebooks), -1).max(axis=2)
+                held[rows] |= (by_run <= rounding).mean(axis=1) >= 1 / 2
+        return held
 
     def knowing(self, errors: Floats) -> Self:
         """With the errors of records that it was not trained on, by which later ones are judged."""

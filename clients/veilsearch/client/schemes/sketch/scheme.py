@@ -11,6 +11,7 @@ from veilsearch.client.errors import InvalidInput
 from veilsearch.client.metrics import Batch
 from veilsearch.client.schemes.base import Options, Places
 from veilsearch.client.schemes.brute import Brute
+from veilsearch.client.schemes.copies import orphaned
 from veilsearch.client.schemes.nearest import Nearest
 from veilsearch.client.schemes.sketch.calibration import FEWEST_RECORDS, calibrate, trained
 from veilsearch.client.schemes.sketch.layout import SLOTS, Block, Directory, Root
@@ -61,6 +62,12 @@ class Sketch(Brute):
         if (root := self._root) is None:
             return count + changed >= FEWEST_RECORDS
         return root.added + changed > root.trained_on or 2 * (count - changed) < root.trained_on
+
+    def forget(self, old: Records, new: Records) -> Steps[bool]:
+        if (root := self._root) is None:
+            return True
+        resident, _ = yield from Resident.load(self.snapshot, root)
+        return not len((yield from orphaned(self, old.objects[resident.model.holds(old.objects)], old, new)))
 
     def misfits(self, added: Batch) -> Steps[bool]:
         if (root := self._root) is None:
