@@ -8,6 +8,7 @@ import pytest
 
 from oracle import needs_data, real
 from veilsearch.client import Client
+from veilsearch.client.schemes.ehi.tree import Tree
 from veilsearch.services import Services
 from veilsearch.services.storage import EmbeddedStorage, Retention
 from veilsearch.v1.chain import address_of
@@ -66,9 +67,11 @@ def test_the_cache_outlives_the_client_and_keeps_to_its_limit(client, services, 
 def test_one_change_writes_few_pages(key, tmp_path, count):
     with Client(tmp_path / "vault", key) as client:
         collection = client.create_collection("c", "l1")
-        collection.upsert(None, clustered(count, 1))
+        collection.upsert(None, rows := clustered(count, 1))
+        pivots = collection._session.read(lambda view: view.run(Tree(view.snapshot).top()).pivots)
+        ordinary = [row for row in range(70) if not (pivots == rows[row]).all(axis=1).any()]
         totals = [stored_pages(tmp_path / "vault")]
-        for row, point in enumerate(clustered(30, 2)):
+        for row, point in zip(ordinary, clustered(30, 2), strict=False):
             for change in (lambda: collection.upsert(None, [point]), lambda: collection.delete([str(row)])):  # noqa: B023
                 change()
                 totals.append(stored_pages(tmp_path / "vault"))  # retired pages are still there

@@ -116,6 +116,7 @@ FORMS = {
     "sets": ("jaccard", lambda n: {n, 8 * n + 8, 16 * n + 16, "shared"}),
     "categories": ("hamming", lambda n: [str(n), str(n % 5), None]),
     "mixed types": ("cosine", lambda n: np.array([n + 1, n % 7, -0.0], np.float32 if n % 2 else np.float64)),
+    "packed bits": ("bits", lambda n: (n * 7919).to_bytes(4)),
     "signatures": ("emd", lambda n: Signature([[n, 0], [0, n % 5]], [1, 2])),
     "graphs": ("graph", lambda n: Graph(["C", n], [(0, 1, "single")])),
     "own": (Metric("own", lambda a, b: abs(a - b), lambda n: str(n).encode(), int), int),
