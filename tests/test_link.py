@@ -7,6 +7,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pytest
 
@@ -17,8 +18,13 @@ from veilsearch.client import (
     Collection,
     InvalidInput,
     NotFound,
+    PermissionDenied,
     Unavailable,
+    VeilsearchError,
 )
+from veilsearch.client.link.health import check
+from veilsearch.client.link.transport import Interrupted
+from veilsearch.services.errors import REFUSED
 from veilsearch.services.launcher import free_ports
 from veilsearch.simulator import Link
 from waiting import eventually
@@ -91,6 +97,45 @@ def test_a_write_whose_reply_is_lost_is_applied_once(proxy, far, client, monkeyp
         proxy.resume()
         assert written.result() == ["200"]
     assert far.verify().records == 201 + overtaken
+
+
+def test_a_cut_commit_stays_in_doubt_when_its_repeat_is_refused(client, monkeypatch):
+    collection, transport = client.create_collection("c", "l1"), client._driver._transport
+    errors = iter([Interrupted("the reply was lost"), PermissionDenied("the token is revoked")])
+
+    def write(requests, send=transport.write):
+        if isinstance(error := next(errors), Interrupted):
+            send(requests)
+        raise error
+
+    monkeypatch.setattr(transport, "write", write)
+    with pytest.raises(Unavailable, match=r"token is revoked.*may or may not be stored"):
+        collection.upsert(["a"], [[1]])
+    assert collection.count() == 1
+
+
+@pytest.mark.parametrize("mark", [(), (REFUSED,)], ids=["from a proxy", "from the service"])
+@pytest.mark.parametrize("status", ["INVALID_ARGUMENT", "INTERNAL", "UNAVAILABLE"])
+def test_a_servers_text_cannot_drive_the_terminal(key, status, mark):
+    def refuse(_, context):
+        context.set_trailing_metadata(mark)
+        context.abort(grpc.StatusCode[status], "\x1b[2J\x9b\nforged")
+
+    class Refusing(grpc.GenericRpcHandler):
+        def service(self, _):
+            return grpc.stream_stream_rpc_method_handler(refuse)
+
+    server = grpc.server(ThreadPoolExecutor(2), [Refusing()])
+    location = f"grpc://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    try:
+        with Client(location, key) as client, pytest.raises(VeilsearchError) as caught:
+            client._driver.timeout_s = 0.001  # for repeating
+            client.collection("c")
+        for text in (str(caught.value), check(location, ["index"], None, 30)[0][2]):
+            assert text.isprintable() and r"\x1b[2J\x9b\nforged" in text
+    finally:
+        server.stop(None)
 
 
 def test_racing_writers_lose_nothing_and_readers_see_no_mixture(location, key, tmp_path):

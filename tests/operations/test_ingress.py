@@ -14,7 +14,7 @@ from veilsearch.client import Client, InvalidInput, PermissionDenied, Unavailabl
 from veilsearch.client.link.health import check
 from veilsearch.client.link.meter import Meter
 from veilsearch.simulator import Proxy
-from veilsearch.v1.index_pb2 import WriteRequest
+from veilsearch.v1.index_pb2 import ReadRequest, WriteRequest
 from veilsearch.v1.solver_pb2 import Problem
 from waiting import eventually
 
@@ -67,6 +67,14 @@ def test_a_refusal_passes_through(nginx, key):
         pytest.raises(PermissionDenied, match="no token was given"),
     ):
         client.collections()
+
+
+def test_rounds_never_add_up_to_the_default_body_limit(through, key):
+    request, meter = ReadRequest(slot=key.slot("c"), addresses=bytes(100_000), held={"sequence": 1}), Meter()
+    with through(DEFAULT_BODY_LIMIT) as client:
+        for _ in range(40):
+            client._driver.read([request], meter)
+    assert meter.rounds == 40
 
 
 def test_a_write_past_the_body_limit_names_it(through):

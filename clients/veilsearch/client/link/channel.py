@@ -196,6 +196,8 @@ def cause_of(details: str) -> str:
 
 def _final(address: str, status: str, details: str, *, refused: bool) -> VeilsearchError | None:
     """The error for a failure that another try would not mend."""
+    if refused and status == "INTERNAL":  # the service failed partway, perhaps after a commit
+        return Unanswered(*refusal(status, details).args)
     if refused:
         return None if status in BUSY else refusal(status, details)
     if status == "INTERNAL" and "deserializing response" in details:

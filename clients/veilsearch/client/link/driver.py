@@ -10,9 +10,9 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from veilsearch.client.errors import IntegrityError, InvalidInput, Unavailable
+from veilsearch.client.errors import IntegrityError, InvalidInput, Unavailable, VeilsearchError
 from veilsearch.client.link.meter import LinkTimes, Meter
-from veilsearch.client.link.transport import Interrupted, Transport
+from veilsearch.client.link.transport import Interrupted, Transport, Unanswered
 from veilsearch.v1.blobs_pb2 import GetRequest, PutRequest
 from veilsearch.v1.index_pb2 import DropRequest, ListReply, ListRequest, ReadReply, ReadRequest, WriteRequest
 from veilsearch.v1.limits import PART_BYTES
@@ -47,7 +47,7 @@ class Driver:
         return self._round(attempt, meter)
 
     def write(self, requests: Callable[[], Iterable[WriteRequest]], meter: Meter) -> Head | None:
-        head = self._round(lambda: self._transport.write(_counted(requests(), meter)), meter)
+        head = self._change(lambda: self._transport.write(_counted(requests(), meter)), meter)
         meter.bytes_received += head.ByteSize() if head else 0
         return head
 
@@ -55,7 +55,7 @@ class Driver:
         return self._round(lambda: self._transport.list_heads(answer), Meter())
 
     def drop(self, answer: Callable[[bytes], DropRequest]) -> Head:
-        return self._round(lambda: self._transport.drop(answer), Meter())
+        return self._change(lambda: self._transport.drop(answer), Meter())
 
     def put_blobs(self, requests: Callable[[], Iterable[PutRequest]], meter: Meter) -> None:
         self._round(lambda: self._transport.put_blobs(_counted(requests(), meter)), meter)
@@ -81,6 +81,25 @@ class Driver:
             raise InvalidInput("the client is closed; open a new one")
         if (cancelled := cancellation.get()) and cancelled.is_set():
             raise Unavailable("the call was cancelled")
+
+    def _change(self, attempt: Callable[[], T], meter: Meter) -> T:
+        """A round that may commit. Once an attempt has broken, no later error shows that it had no effect."""
+        broke = False
+
+        def noting_breaks() -> T:
+            nonlocal broke
+            try:
+                return attempt()
+            except Interrupted:
+                broke = True
+                raise
+
+        try:
+            return self._round(noting_breaks, meter)
+        except VeilsearchError as error:
+            if broke and not isinstance(error, Unanswered):
+                raise Unanswered(f"a call was cut, and then {error}") from None
+            raise
 
     def _round(self, attempt: Callable[[], T], meter: Meter) -> T:
         """Every call can be repeated safely. One that breaks is, until the timeout has passed."""

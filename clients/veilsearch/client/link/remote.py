@@ -1,4 +1,4 @@
-"""A `grpc://` or `grpcs://` location."""
+"""A remote location: the calls to the services, over gRPC."""
 
 import os
 import re
@@ -27,6 +27,8 @@ from veilsearch.v1.solver_pb2_grpc import LPSolverServiceStub
 T = TypeVar("T")
 
 IDLE_STREAMS = 32
+# To a proxy, all the rounds on a stream are one request's body, which nginx limits to 1 MiB by default.
+STREAM_BYTES, PREFIX_BYTES = 512 << 10, 5
 LONGEST_CALL_S = 3600  # for calls that a service could otherwise keep alive for ever without finishing
 
 
@@ -34,7 +36,7 @@ class _Stream:
     """A bidirectional call. Closing it also ends gRPC's thread that sends from the queue."""
 
     def __init__(self, channel: grpc.Channel, start: Callable[[Iterator[Any]], Any]) -> None:
-        self.channel = channel
+        self.channel, self.sent_bytes = channel, 0
         self.outbox: SimpleQueue[Any] = SimpleQueue()
         self.replies = start(iter(self.outbox.get, None))
 
@@ -66,8 +68,10 @@ class RemoteTransport:
 
     def read(self, requests: Sequence[ReadRequest]) -> list[ReadReply]:
         """A round has a stream to itself, so a long reply delays no other, and giving up closes only that."""
+        size = sum(PREFIX_BYTES + request.ByteSize() for request in requests)
         with self._index.call() as watch:
-            stream = self._stream(watch.channel)
+            stream = self._read_stream(watch.channel, size)
+            stream.sent_bytes += size
             try:
                 for request in requests:
                     stream.outbox.put(request)
@@ -75,7 +79,7 @@ class RemoteTransport:
             except BaseException:
                 stream.close()
                 raise
-        if len(self._idle) < IDLE_STREAMS:
+        if len(self._idle) < IDLE_STREAMS and stream.sent_bytes < STREAM_BYTES:
             self._idle.append(stream)
         else:
             stream.close()
@@ -144,11 +148,13 @@ class RemoteTransport:
             finally:
                 stream.close()
 
-    def _stream(self, channel: grpc.Channel) -> _Stream:
+    def _read_stream(self, channel: grpc.Channel, size: int) -> _Stream:
+        """An idle stream with room for that many bytes of requests, or else a new one."""
         with suppress(IndexError):
-            while True:
+            while size <= STREAM_BYTES:
                 stream = self._idle.pop()
-                if stream.channel is channel and not stream.replies.done():
+                has_room = stream.sent_bytes + size <= STREAM_BYTES
+                if has_room and stream.channel is channel and not stream.replies.done():
                     return stream
                 stream.close()
         return _Stream(

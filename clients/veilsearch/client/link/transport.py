@@ -8,6 +8,7 @@ from veilsearch.v1.blobs_pb2 import GetRequest, PutRequest
 from veilsearch.v1.index_pb2 import DropRequest, ListReply, ListRequest, ReadReply, ReadRequest, WriteRequest
 from veilsearch.v1.manifest_pb2 import Head
 from veilsearch.v1.solver_pb2 import SolveReply, SolveRequest
+from veilsearch.v1.text import printable
 
 STATUSES: dict[str, type[VeilsearchError]] = {
     "DATA_LOSS": Damaged,
@@ -18,7 +19,7 @@ STATUSES: dict[str, type[VeilsearchError]] = {
 
 
 def refusal(status: str, details: str) -> VeilsearchError:
-    return STATUSES.get(status, Unavailable)(f"the service says: {details[:300]}")
+    return STATUSES.get(status, Unavailable)(f"the service says: {printable(details[:300])}")
 
 
 class Unanswered(Unavailable):
