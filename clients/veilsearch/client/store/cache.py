@@ -5,11 +5,13 @@ A page is named by its hash, so nothing here is ever stale. Records are never ca
 
 import shutil
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
+
+from cachetools import LRUCache
 
 from veilsearch.client.sealing import Kind, PageCipher
 from veilsearch.v1.chain import address_of
@@ -19,13 +21,18 @@ T = TypeVar("T")
 DECODED_PER_BYTE = 8  # the estimate for a decoded page that does not give its own `nbytes`
 
 
+class _Decoded(NamedTuple):
+    value: Any
+    size_bytes: int
+    section: Path
+
+
 class Cache:
     """One client's cache. Memory and disk each hold at most `limit_bytes`."""
 
     def __init__(self, folder: Path, limit_bytes: int) -> None:
         self._folder, self._limit_bytes = folder, limit_bytes
-        self._decoded: OrderedDict[bytes, tuple[Any, int, Path]] = OrderedDict()
-        self._memory_bytes = 0
+        self._decoded: LRUCache[bytes, _Decoded] = LRUCache(limit_bytes, attrgetter("size_bytes"))
         self._disk_bytes: int | None = None
         self._lock = threading.Lock()
 
@@ -40,24 +47,23 @@ class Cache:
             if section != current:
                 shutil.rmtree(section, ignore_errors=True)
         with self._lock:
-            for address, (_, _, section) in list(self._decoded.items()):
-                if section != current and section.parent == folder:
-                    self._drop(address)
+            for address, page in list(self._decoded.items()):
+                if page.section != current and page.section.parent == folder:
+                    del self._decoded[address]
 
     def recall(self, address: bytes) -> Any:
+        """A decoded page from memory, or None."""
         with self._lock:
-            if (entry := self._decoded.get(address)) is None:
+            try:  # `get` would look the address up twice
+                return self._decoded[address].value
+            except KeyError:
                 return None
-            self._decoded.move_to_end(address)
-            return entry[0]
 
     def hold(self, address: bytes, value: object, size: int, section: Path) -> None:
-        with self._lock:
-            self._drop(address)
-            self._decoded[address] = value, size, section
-            self._memory_bytes += size
-            while self._memory_bytes > self._limit_bytes:
-                self._drop(next(iter(self._decoded)))
+        """Keep a decoded page in memory, unless it alone is over the limit."""
+        if size <= self._limit_bytes:
+            with self._lock:
+                self._decoded[address] = _Decoded(value, size, section)
 
     def read(self, section: Path, address: bytes) -> bytes | None:
         with suppress(OSError):
@@ -81,16 +87,12 @@ class Cache:
     def discard(self, section: Path, addresses: Iterable[bytes]) -> None:
         for address in addresses:
             with self._lock:
-                self._drop(address)
+                self._decoded.pop(address, None)
             with suppress(OSError):
                 (section / address.hex()).unlink()
 
-    def _drop(self, address: bytes) -> None:
-        if entry := self._decoded.pop(address, None):
-            self._memory_bytes -= entry[1]
-
     def _trim(self) -> int:
-        """If the folder is over its limit, remove the oldest quarter's worth. Return its size."""
+        """If the folder is over its limit, cut it to three quarters, oldest first. Return its size."""
         files = [(file.stat(), file) for file in self._folder.glob("*/*/*")]
         total = sum(status.st_size for status, _ in files)
         if total > self._limit_bytes:
