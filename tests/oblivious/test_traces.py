@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from scipy.stats import mannwhitneyu
 
-from veilsearch.client import Client, IntegrityError, NotFound
+from veilsearch.client import Client, IntegrityError, InvalidInput, NotFound
 from veilsearch.client.schemes.oblivious.tree import Tree
 from veilsearch.client.sealing import Kind
 
@@ -141,6 +141,16 @@ def test_a_batch_takes_as_many_operations_whatever_it_finds(vault, key, tap, fil
                 call(ids)
                 counts.append(len(wire.take()) / 2)
         assert counts == [3, 5, 5] * 2
+
+
+@pytest.mark.parametrize("goal", [{"k": 16}, {"radius": 1}, {"where": {"n": 1}}])
+def test_a_refused_query_does_not_show_whether_its_id_exists(client, tap, filled, goal):
+    wire, collection = tap(client), filled(client, 20)
+    wire.take()
+    for id in ("1", "absent"):
+        with pytest.raises(InvalidInput):
+            collection.query(id=id, **goal)
+    assert wire.take() == []
 
 
 def test_nothing_is_stored_in_the_clear_and_compact_erases(vault, key, rows, state_dir):

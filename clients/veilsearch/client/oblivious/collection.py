@@ -109,6 +109,8 @@ class ObliviousCollection(Collection):
         self._session.slot.holder.redraw_leaves(self._collection_id)
 
     def _search(self, objects: Sequence[Any], goal: Goal, options: Mapping[str, Any]) -> list[Result]:
+        # Before any read, or the operations of a refused query by id would show whether the record exists.
+        self._session.peek(lambda view: ObliviousReader(view).check_goal(goal))
         try:
             return super()._search(objects, goal, options)
         except NotFound:  # a query by id is two operations, whether or not the record exists

@@ -36,8 +36,8 @@ class ObliviousReader(Reader):
         Reader.__init__(self, view, options)
         self.holder: Holder = view.slot.holder
         self.options: ObliviousOptions = self.scheme.options
-        self._numbers: dict[str, int] = {}  # of the records read so far
-        self._asked = 0
+        self._numbers: dict[str, int] = {}  # record numbers by id, for the records read so far
+        self._asked = 0  # how many ids the call has named, which sets how many operations a write takes
 
     def get(self, ids: Iterable[str]) -> Records:
         wanted = list(dict.fromkeys(ids))
@@ -49,7 +49,7 @@ class ObliviousReader(Reader):
         return records[records.among(set(wanted))]
 
     def select(self, ids: list[str] | None, where: Filter | None) -> Iterator[Records]:
-        """It reads all before it returns, because the next operation moves the records."""
+        """Read every match before returning, because the caller's next operation moves the records."""
         self.check_filter(where)
         if ids is not None:
             return iter(list(super().select(ids, where)))
@@ -65,7 +65,7 @@ class ObliviousReader(Reader):
         self.idle()
         return int(self.holder.oram.finder.passing(where).sum()) if self.holder.oram else 0
 
-    def search(self, queries: Batch, goal: Goal) -> list[list[Hit]]:
+    def check_goal(self, goal: Goal) -> None:
         self.check_filter(goal.where)
         if goal.k is None or goal.radius < math.inf:
             raise InvalidInput("oblivious reads a fixed number of records, so it takes k and no radius")
@@ -73,6 +73,8 @@ class ObliviousReader(Reader):
             raise InvalidInput(
                 f"k is at most {most} here; for more, create a collection with more candidates"
             )
+
+    def search(self, queries: Batch, goal: Goal) -> list[list[Hit]]:
         if (oram := self.holder.oram) is None:
             self.idle()
             return [[] for _ in queries]
@@ -86,7 +88,7 @@ class ObliviousReader(Reader):
         return hits
 
     def idle(self) -> None:
-        """An operation that wants nothing."""
+        """Run a dummy operation, which the server cannot tell from a real one."""
         if self.holder.oram:
             self._blocks(NOTHING)
         else:
@@ -128,7 +130,7 @@ class ObliviousReader(Reader):
 
     @cached_property
     def _everything(self) -> Records:
-        """A full scan, which the server sees for what it is."""
+        """Every record, by a full scan. The server can tell a scan from an operation."""
         self.holder.write_back()
         oram, view, parts = self.holder.oram, self.holder.view(self.view.meter), []
         if oram:
@@ -152,12 +154,13 @@ class ObliviousReader(Reader):
         return found
 
     def _noted(self, oram: Oram, blocks: Blocks) -> Records:
+        """Decode blocks, and remember each record's number for a write that replaces it."""
         records = shelved(oram.form, blocks).records()
         self._numbers.update(zip(records.ids, blocks["number"].tolist(), strict=True))
         return records
 
     def _parts(self, items: Any) -> Sequence[Any]:
-        """An operation's worth each, and at least one."""
+        """Split items into one part for each operation. No items still make one part."""
         step = self.options.batch
         return [items[start : start + step] for start in range(0, max(len(items), 1), step)]
 
@@ -202,7 +205,7 @@ class ObliviousWriter(ObliviousReader, Writer):
             self.state.index = root.within(self.state).index
 
     def _outgrows(self, oram: Oram, new: Records) -> bool:
-        shape, count = oram.shape, self.state.count + len(new)  # a record is replaced beside its old self
+        shape, count = oram.shape, self.state.count + len(new)  # old records keep their slots until the end
         return (
             count > shape.capacity
             or 0 < 2 * shape.trained_on < count
