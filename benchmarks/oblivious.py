@@ -11,6 +11,7 @@ import argparse
 import statistics
 import sys
 import tempfile
+import time
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,18 @@ def search(address: str, folder: Path, scheme: str, queries: np.ndarray) -> dict
         return run | {"answers_ms": 1e3 * np.array(answers), "queued_ms": 1e3 * statistics.median(queued)}
 
 
+def take_over_s(location: str, folder: Path, key: Key) -> float:
+    """Seconds to take the collection from a client that holds it, which rebuilds the tree. No proxy."""
+    with (
+        Client(location, key, state_dir=folder / "writer", timeout_s=300) as old,
+        Client(location, key, state_dir=folder / "successor", timeout_s=300) as new,
+    ):
+        old.collection("c").warm()
+        started = time.perf_counter()
+        new.collection("c", take_over=True)
+        return time.perf_counter() - started
+
+
 def measure(
     scheme: str, metric: str, records: np.ndarray, queries: np.ndarray, **options: int
 ) -> dict[str, Any]:
@@ -73,6 +86,8 @@ def measure(
                 client.create_collection("c", metric, scheme, **options).upsert(None, records)
             run = in_new_process(search, services.address, folder, scheme, queries)
             server_mb = folder_mb(folder / "server")
+            if scheme == "oblivious":
+                print(f"take-over: {take_over_s(services.location, folder, key):,.1f} s", file=sys.stderr)
         return run | {"disk_mb": folder_mb(folder / "reader"), "server": server_mb * 1e6 / records.nbytes}
 
 

@@ -138,3 +138,16 @@ def test_a_program_keeps_its_own_handlers(running):
         process.send_signal(signal.SIGHUP)
         process.send_signal(signal.SIGTERM)
         assert process.wait() == 7
+
+
+def test_a_release_that_hangs_does_not_keep_the_process_alive():
+    program = """
+import signal, threading, time
+from veilsearch.client.oblivious import shutdown
+
+shutdown.GRACE_S = 0.1
+shutdown.register(threading.Event().wait)
+signal.raise_signal(signal.SIGTERM)
+time.sleep(60)
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGTERM

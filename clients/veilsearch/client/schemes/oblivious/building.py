@@ -64,7 +64,7 @@ def build(draft: Draft, records: Records, options: ObliviousOptions, old: Root) 
 
 
 def _record_bytes(form: Form, records: Records, options: ObliviousOptions, old: Shape | None) -> int:
-    """Room for any vector of the type given: how narrowly these could be stored depends on their values."""
+    """A slot's size, from the vectors' type. Their encoded size would tell the server about their values."""
     if old and not len(records):
         return old.record_bytes
     size = int(records.objects[0].nbytes) + options.metadata_bytes

@@ -18,7 +18,7 @@ from veilsearch.client.sealing import PAGE_OVERHEAD, Kind
 from veilsearch.client.store.snapshot import Draft
 from veilsearch.v1.limits import ADDRESS_BYTES
 
-# A write of several operations marks its records, and its last settles them all, which makes it atomic.
+# A write marks records as ARRIVING or LEAVING, and its last operation settles them all, so it is atomic.
 FREE, LIVE, ARRIVING, LEAVING = range(4)
 
 SLICE_BYTES, MOST_PAGES = 64 << 10, 256
@@ -26,12 +26,12 @@ FRAMING_BYTES = 128
 
 
 class Change(NamedTuple):
-    """What one operation did, in this order."""
+    """What one operation did to the directory. Replay applies the fields in this order."""
 
-    rolled_back: bool  # it undid the marks of a write that was never finished
-    numbers: Integers  # it set these entries
-    settled: bool
-    buckets: Integers  # and rewrote these
+    rolled_back: bool  # whether the marks of an unfinished write were undone
+    numbers: Integers  # the entries that were set
+    settled: bool  # whether a write's marks were made final
+    buckets: Integers  # the buckets that were rewritten
 
 
 class _Page(msgspec.Struct, array_like=True):
@@ -45,13 +45,13 @@ class _Page(msgspec.Struct, array_like=True):
 
 
 class Directory:
-    """Columns by record number. A free number has a leaf too, on whose path a dead block may linger."""
+    """Columns by record number. A free number has a leaf too: a deleted block may still lie on its path."""
 
     def __init__(self, shape: Shape, options: ObliviousOptions) -> None:
         size = shape.capacity
         self.status = np.zeros(size, np.uint8)
         self.leaves: NDArray[Any] = np.zeros(size, "<u4")
-        self.tags = np.zeros(size, "<u4")  # a keyed hash of the id; the record itself settles a collision
+        self.tags = np.zeros(size, "<u4")  # a keyed hash of the id; on a collision, the stored id decides
         self.cells: NDArray[Any] = np.zeros(size, "<u2")
         self.codes = np.zeros((size, shape.code_bytes), np.uint8)
         self.metadata = np.zeros((size, options.metadata_bytes if options.filters else 0), np.uint8)
@@ -79,13 +79,13 @@ class Directory:
         self._resolve(ARRIVING, LEAVING)
 
     def roll_back(self) -> bool:
-        """Whether there was an unfinished write."""
+        """Undo the marks of an unfinished write, and return whether there were any."""
         marked = bool(self.status.max() > LIVE)
         self._resolve(LEAVING, ARRIVING)
         return marked
 
     def write(self, draft: Draft, turn: int, change: Change) -> bytes:
-        """Seal the page for this turn of the ring, once the change has been made here."""
+        """Seal the journal page for this turn of the ring. The change must already be in the columns."""
         page = _Page(
             change.rolled_back,
             change.numbers.astype("<u4").tobytes(),
@@ -98,7 +98,7 @@ class Directory:
         return draft.put(Kind.INDEX, msgspec.msgpack.encode(page), self.page_bytes)
 
     def replay(self, first_turn: int, plaintexts: Sequence[bytes]) -> None:
-        """Load pages, oldest first. What a change does to a slice that is still to come is overwritten."""
+        """Apply journal pages, oldest first. Rows whose slice has not come yet are overwritten by it."""
         for turn, plaintext in enumerate(plaintexts, first_turn):
             page = msgspec.msgpack.decode(plaintext, type=_Page)
             if page.rolled_back:

@@ -26,7 +26,7 @@ class Sketch(NamedTuple):
 
     @classmethod
     def for_shortlist(cls, model: Model, plans: list[Plan], candidates: int) -> "Sketch":
-        """The shortlist's length is an option, so it says nothing about the data. Only the scan adapts."""
+        """Choose how many codes to scan. The shortlist's length, which the server sees, stays fixed."""
         possible = [plan for plan in plans if plan.shortlist <= candidates] or plans[:1]
         plan = next(plan for plan in possible if plan.recall >= possible[-1].recall - RECALL_FORGONE)
         return cls(model, plan._replace(shortlist=candidates))
@@ -91,7 +91,7 @@ class Finder:
         [ranked] = ranker.rank(points, probes, plan.shortlist)
         for cell in cells:
             ranker.fill(cell, rows[:0], directory.codes[:0])
-        # It leaves gaps when the codes cannot tell records apart, and then any will do.
+        # The ranker returns too few rows when their codes are equal, so any probed rows fill the list.
         listed = dict.fromkeys([*ranked[ranked != NONE].tolist(), *rows[: plan.shortlist].tolist()])
         return np.array(list(listed)[: plan.shortlist], np.int64)
 

@@ -16,7 +16,7 @@ Blocks = NDArray[np.void]  # each is a number, and a record page that holds one 
 
 NO_BLOCK = 2**32 - 1
 FRAMING_BYTES = 20  # the most that a record page adds to one record's vector, id and metadata
-ROOT_BYTES = 256  # the most that a root, a count and a counter take, beside an intent and an id's digits
+ROOT_BYTES = 256  # bounds an encoded Root, count and id counter, less the intent and the counter's digits
 
 
 class ObliviousOptions(Options, frozen=True):
@@ -32,7 +32,7 @@ class ObliviousOptions(Options, frozen=True):
 
 
 class Shape(msgspec.Struct, frozen=True, array_like=True):
-    """What a build fixes until the next."""
+    """The sizes of a tree, which stay the same until it is rebuilt."""
 
     capacity: int
     trained_on: int  # 0 in a collection so small that the stash holds it all, which needs no sketch
@@ -42,7 +42,7 @@ class Shape(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def block(self) -> np.dtype[np.void]:
-        # NumPy drops trailing zeros from such a string, and a record page never ends in one.
+        # NumPy's S type drops trailing zeros, which is safe because a record page never ends in one.
         return np.dtype([("number", "<u4"), ("record", f"S{self.record_bytes}")])
 
     def has_room_for(self, form: Form, records: Records) -> bool:

@@ -53,12 +53,12 @@ class Oram:
         self.finder = Finder(self.directory, snapshot.secret("oblivious ids"), sketch)
         self.stash = shape.vacant(0)
         self.ring: list[bytes] = []  # the journal's pages, oldest first
-        self._turn = 0  # of the oldest
+        self._turn = 0  # which slice of the directory the oldest journal page holds
         self._rolled_back = False
 
     @classmethod
     def load(cls, snapshot: Snapshot, root: Root) -> Steps[Self]:
-        """Which pages this reads depends only on how many operations the cache on disk has missed."""
+        """Load the client's state. The pages fetched depend only on how many operations the cache missed."""
         assert root.shape
         [page] = yield from fetch([root.stash], Kind.RECORDS)
         turn, joined, stash = msgspec.msgpack.decode(page, type=tuple[int, bytes, bytes])
@@ -77,7 +77,7 @@ class Oram:
         return oram
 
     def padded(self, wanted: Integers) -> Integers:
-        """The entries that an operation touches: those it wants, then free ones for a write to fill."""
+        """Exactly `candidates` record numbers: those wanted, free ones for a write to fill, then any."""
         count = self.options.candidates
         free = np.flatnonzero(self.directory.status == FREE)[:count]
         return np.array(list(dict.fromkeys(chain(wanted.tolist(), free.tolist(), range(count))))[:count])
@@ -96,7 +96,7 @@ class Oram:
         draft.retire([*self.addresses(numbers), self.ring.pop(0)])
         directory.leaves[numbers] = tree.random_leaves(len(numbers))
         if edit:
-            # A new record takes a number whose path has just been read, so no dead block can share it.
+            # A new record takes a number whose path has just been read, so no deleted block has it.
             free = numbers[directory.status[numbers] == FREE][: len(edit.arriving)]
             self.finder.enter(free, edit.arriving)
             directory.status[free], directory.status[edit.leaving] = ARRIVING, LEAVING
@@ -122,7 +122,7 @@ class Oram:
         self.directory.addresses[buckets] = np.frombuffer(addresses, self.directory.addresses.dtype)
 
     def write_stash(self, draft: Draft) -> bytes:
-        """A stash past its bound would make a longer page, which the server sees, but would lose nothing."""
+        """Seal the stash. Past its bound the page grows, which the server sees, but no block is lost."""
         size = max(len(self.stash), STASH_SLOTS) * self.stash.itemsize + len(self.ring) * ADDRESS_BYTES
         page = msgspec.msgpack.encode((self._turn, b"".join(self.ring), self.stash.tobytes()))
         return draft.put(Kind.RECORDS, page, size + FRAMING_BYTES + PAGE_OVERHEAD)
@@ -133,7 +133,7 @@ class Oram:
         return (np.arange(start, min(start + step, count)) for start in range(0, count, step))
 
     def read_run(self, buckets: Integers) -> Steps[Blocks]:
-        """For a full scan. Reading only some buckets in this way would show which."""
+        """The live blocks of some buckets. Only for a full scan, since the server sees which are read."""
         pages = yield from fetch(self.directory.addresses[buckets].tolist(), Kind.RECORDS)
         return self._living(self.shape.blocks_in(pages))
 

@@ -43,7 +43,7 @@ class Tree(msgspec.Struct, frozen=True, array_like=True):
         return self.roots * ((1 << self.levels) - 1)
 
     def random_leaves(self, count: int) -> Integers:
-        """From the system's generator: the server sees these, and must not be able to predict the next."""
+        """Leaves from the system's generator, so that the server cannot predict one from those it saw."""
         return (np.frombuffer(os.urandom(8 * count), np.uint64) % self.leaves).astype(np.int64)
 
     def bucket(self, leaves: Integers, level: int | Integers) -> Integers:
@@ -56,7 +56,7 @@ class Tree(msgspec.Struct, frozen=True, array_like=True):
     def place(self, leaves: Integers, buckets: Integers) -> Integers:
         """For blocks with these leaves, a slot among those of `buckets`, as deep as can be, or STASHED."""
         slots = np.full(len(leaves), STASHED)
-        waiting = leaves.argsort()  # which keeps together the blocks that want one bucket, on every level
+        waiting = leaves.argsort()  # in leaf order, the blocks of one bucket are adjacent on every level
         for level in reversed(range(self.levels)):
             wanted = self.bucket(leaves[waiting], level)
             position = buckets.searchsorted(wanted).clip(max=len(buckets) - 1)
