@@ -11,11 +11,9 @@ from typer import TyperException
 from typer.core import TyperGroup
 
 from veilsearch.client.errors import InvalidInput
+from veilsearch.v1 import text
+from veilsearch.v1.text import HIDDEN
 
-HIDDEN = "…"
-# A Path turns a URL's two slashes into one.
-_PASSWORD = re.compile(r"(\w://?[^\s/:@]*:)\S*(?=@)|(\bpassword=)[^\s&'\"]+", re.IGNORECASE)
-_TOKEN = re.compile(r"\bvs[rw]_[\w-]{40,}")
 _PRIVATE_KEY = re.compile(r"veilsearch_key\W{0,3}:|PRIVATE KEY-----")
 _EXTRA_ARGUMENTS = re.compile(r"(?<=extra argument)(\S*) \(.*", re.DOTALL)
 
@@ -25,7 +23,7 @@ def redacted(message: str) -> str:
     for variable in ("VEILSEARCH_TOKEN", "VEILSEARCH_PASSPHRASE"):
         if (secret := os.environ.get(variable)) and secret in sys.argv:
             message = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", HIDDEN, message)
-    return _TOKEN.sub(HIDDEN, _PASSWORD.sub(rf"\1\2{HIDDEN}", message))
+    return text.redacted(message)
 
 
 def refuse_misplaced_key(parameter: str, value: object) -> None:

@@ -2,11 +2,15 @@
 
 import re
 
-_SECRETS = re.compile(
-    r"(?<=://)\S*(?=@)|(?<=password=)[^\s&]+"  # in a URL or a connection string
-    r"|vs[rw]_[\w-]{43}"  # a token
-    r"|(?s:-----BEGIN.*)"  # a certificate or a private key, given in place of its file
-)
+HIDDEN = "…"
+# Each pattern's group is what comes before the secret, and is kept.
+_SECRETS = [
+    re.compile(r"(\w://?[^\s/:@]*:)\S*(?=@)"),  # a URL's password; a Path turns its two slashes into one
+    re.compile(r"(://)[^\s/:@]+(?=@)"),  # a URL's user, where there is no password
+    re.compile(r"""(\bpassword=)(?:'[^']*'|[^\s&'"]+)""", re.IGNORECASE),
+    re.compile(r"(\b)vs[rw]_[\w-]{40,}"),  # a token
+    re.compile(r"(-----BEGIN).*", re.DOTALL),  # a private key, given in place of its file
+]
 
 
 def printable(text: object) -> str:
@@ -18,4 +22,7 @@ def printable(text: object) -> str:
 
 def redacted(text: object) -> str:
     """Hide passwords and tokens. A library's message may quote the URL that it was given."""
-    return _SECRETS.sub("***", str(text))
+    shown = str(text)
+    for secret in _SECRETS:
+        shown = secret.sub(rf"\1{HIDDEN}", shown)
+    return shown
