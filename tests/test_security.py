@@ -207,7 +207,7 @@ def test_a_fork_is_refused(key, tmp_path, commits_on_the_fork):
                 call()
     fork.rename(vault)
     with Client(vault, key) as client:
-        with pytest.raises(IntegrityError, match="history of .* differs"):
+        with pytest.raises(IntegrityError, match=r"history of .* differs"):
             client.collection("c")
         client.accept(all=True)
         assert client.collection("c").count() == commits_on_the_fork
