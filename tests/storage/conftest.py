@@ -154,7 +154,7 @@ def client_of(key, tmp_path_factory, monkeypatch):
 
     def client_of(storage):
         with monkeypatch.context() as patch:
-            patch.setattr(folder, "EmbeddedStorage", lambda _: storage)
+            patch.setattr(folder, "Vault", lambda _: storage)
             scratch = tmp_path_factory.mktemp("client")
             return stack.enter_context(Client(scratch / "unused", key, state_dir=scratch))
 

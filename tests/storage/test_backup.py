@@ -165,15 +165,16 @@ def test_restore_loads_the_file_that_it_checked(new_site, client_of, tmp_path, m
     assert_whole(client_of(storage))
 
 
-def test_a_replacement_that_fails_says_so_and_can_be_repeated(site, client_of, tmp_path, monkeypatch):
-    storage, path = site.open(), tmp_path / "backup"
-    filled(client_of(storage))
+def test_a_replacement_that_fails_leaves_the_old_collection(new_site, client_of, tmp_path, monkeypatch):
+    storage, path = new_site("embedded").open(), tmp_path / "backup"
+    collection = filled(client_of(storage))
     [saved] = backup.back_up(storage, path)
+    collection.delete(["9"])
     with monkeypatch.context() as full:
-        full.setattr(storage, "stage", Mock(side_effect=CannotStore("the disk is full")))
-        with pytest.raises(CannotStore, match=f"{saved.label}.*restore it again: the disk is full"):
+        full.setattr(type(storage), "stage", Mock(side_effect=CannotStore("the disk is full")))
+        with pytest.raises(CannotStore, match=f"{saved.label} was not restored: the disk is full"):
             backup.restore(storage, path, replace=True)
-    assert storage.head(saved.slot) is None
+    assert collection.verify().records == len(IDS) - 1
     backup.restore(storage, path, replace=True)
     assert_whole(client_of(storage))
 
@@ -188,12 +189,12 @@ def test_a_backup_overwrites_no_file_that_appears_while_it_runs(new_site, client
     assert [file.read_bytes() for file in path.parent.iterdir()] == [b"another backup"]
 
 
-def test_damaged_storage_gives_no_backup(new_site, client_of, tmp_path):
+def test_storage_that_is_all_damaged_gives_no_backup(new_site, client_of, tmp_path):
     site, folder = new_site("embedded"), tmp_path / "backups"
     filled(client_of(site.open()))
     next(site.data.rglob("blobs/*")).write_bytes(b"cut")
     folder.mkdir()
-    with pytest.raises(CannotStore, match="payload is missing or cut short"):
+    with pytest.raises(CannotStore, match="no backup was written"):
         backup.back_up(site.open(), folder / "backup")
     assert list(folder.iterdir()) == []
 

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from veilsearch.cli.serve import StorageFlags
 from veilsearch.cli.terminal import describe_bytes, note, print_table, printable
-from veilsearch.client.errors import AlreadyExists, InvalidInput, NotFound, Unavailable
+from veilsearch.client.errors import AlreadyExists, Damaged, InvalidInput, NotFound, Unavailable
 from veilsearch.client.wording import counted
 
 if TYPE_CHECKING:
@@ -21,14 +21,20 @@ Only = Annotated[list[str] | None, Option(metavar="LABEL", help="Only this colle
 
 
 def backup(file: File, flags: StorageFlags, only: Only = None) -> None:
-    """Copy every collection, still sealed, to a new file. The services may keep running."""
-    from veilsearch.services.backup import back_up
+    """Copy every collection, still sealed, to a new file. The services may keep running.
+
+    A damaged collection is left out and named, and the command then fails.
+    """
+    from veilsearch.services.backup import Incomplete, back_up
 
     if flags.data and not flags.data.is_dir():
         raise NotFound(f"there is no folder {flags.data}; name the one that holds the data")
     with _refusals(), _open(flags) as storage:
-        saved = back_up(storage, file, only or ())
-    print(printable(f"backed up {_summary(saved)} to {file}"))
+        try:
+            _report(back_up(storage, file, only or ()), file)
+        except Incomplete as error:
+            _report(error.saved, file)
+            raise
 
 
 def restore(
@@ -36,7 +42,7 @@ def restore(
     flags: StorageFlags,
     only: Only = None,
     replace: Annotated[
-        bool, Option("--replace", help="Erase the stored version of each collection that is restored.")
+        bool, Option("--replace", help="Replace what is stored, even if it is newer or damaged.")
     ] = False,
     show: Annotated[bool, Option("--list", help="Only check the backup, and list what it holds.")] = False,
 ) -> None:
@@ -66,6 +72,10 @@ def _open(flags: StorageFlags) -> "closing[Storage]":
     return closing(open_storage(data, flags.database, flags.objects, cache_bytes=0))
 
 
+def _report(saved: "list[Saved]", file: Path) -> None:
+    print(printable(f"backed up {_summary(saved)} to {file}"))
+
+
 def _size(saved: "Saved") -> str:
     return "dropped" if saved.dropped else describe_bytes(saved.size_bytes)
 
@@ -77,14 +87,16 @@ def _summary(saved: "list[Saved]") -> str:
 
 @contextmanager
 def _refusals() -> Iterator[None]:
+    from veilsearch.services import errors as refusals
     from veilsearch.services.backup import Taken
-    from veilsearch.services.errors import BadRequest, Refusal
 
     try:
         yield
     except Taken as error:
         raise AlreadyExists(str(error)) from None
-    except BadRequest as error:
+    except refusals.BadRequest as error:
         raise InvalidInput(str(error)) from None
-    except Refusal as error:
+    except refusals.Damaged as error:
+        raise Damaged(str(error)) from None
+    except refusals.Refusal as error:
         raise Unavailable(str(error)) from None

@@ -12,9 +12,9 @@ from typing import IO, NamedTuple
 from cryptography.exceptions import InvalidSignature
 from google.protobuf.message import DecodeError
 
-from veilsearch.services.errors import BadRequest, CannotStore, Refusal
+from veilsearch.services.errors import BadRequest, CannotStore, Damaged, Refusal
 from veilsearch.services.storage import Part, Piece, Storage, Vanished, label_of
-from veilsearch.services.storage.databases import sync_folder
+from veilsearch.services.storage.folders import sync_folder
 from veilsearch.services.storage.ledger import require_format
 from veilsearch.v1 import chain
 from veilsearch.v1.limits import MAX_MESSAGE_BYTES, OWNER_BYTES
@@ -32,6 +32,10 @@ class Taken(BadRequest):
     """A file or a collection is in the way, and was left as it is."""
 
 
+class Unsigned(BadRequest):
+    """A manifest is malformed, or its signature is wrong."""
+
+
 class Saved(NamedTuple):
     """One collection in a backup."""
 
@@ -46,8 +50,19 @@ class Saved(NamedTuple):
         return label_of(self.slot)
 
 
+class Incomplete(Damaged):
+    """The backup was written, and holds every collection but the damaged ones."""
+
+    def __init__(self, saved: list[Saved], damaged: list[str]) -> None:
+        super().__init__(f"the backup lacks what is damaged, so keep an earlier one: {_damage(damaged)}")
+        self.saved = saved
+
+
 def back_up(storage: Storage, path: Path, only: Sequence[str] = ()) -> list[Saved]:
-    """Write one committed version of each collection to a new file, which appears whole or not at all."""
+    """Write one committed version of each collection to a new file, which appears whole or not at all.
+
+    If some are damaged, write the others and then raise Incomplete.
+    """
     if os.path.lexists(path):
         raise _exists(path)
     if not path.parent.is_dir():
@@ -57,7 +72,9 @@ def back_up(storage: Storage, path: Path, only: Sequence[str] = ()) -> list[Save
     try:
         with scratch as file:
             file.write(MAGIC + FORMAT.to_bytes(4))
-            saved = [found for slot in slots if (found := _save(storage, slot, file))]
+            saved, damaged = _save_all(storage, slots, file)
+            if damaged and not saved:
+                raise Damaged(f"no backup was written, since all is damaged: {_damage(damaged)}")
             if not saved:
                 raise BadRequest("no collection is stored there; check the folder or the database")
             file.write(_frame(END, len(saved).to_bytes(8)))
@@ -68,6 +85,8 @@ def back_up(storage: Storage, path: Path, only: Sequence[str] = ()) -> list[Save
         raise CannotStore(f"the backup failed: {error.strerror}; check its folder and its disk") from error
     finally:
         Path(scratch.name).unlink(missing_ok=True)
+    if damaged:
+        raise Incomplete(saved, damaged)
     return saved
 
 
@@ -92,8 +111,7 @@ def restore(storage: Storage, path: Path, only: Sequence[str] = (), *, replace: 
             try:
                 storage.load(saved.slot, _pieces(file), replace=replace)
             except (Refusal, OSError) as error:
-                state = ", and may be absent until you restore it again" if replace else ""
-                raise CannotStore(f"the collection {saved.label} was not restored{state}: {error}") from error
+                raise CannotStore(f"the collection {saved.label} was not restored: {error}") from error
     return wanted
 
 
@@ -118,14 +136,22 @@ def _checked(file: IO[bytes]) -> list[Saved]:
 
 def _absent(storage: Storage, wanted: list[Saved]) -> list[Saved]:
     """Those that the storage lacks. Refuse if it holds another version of any."""
-    heads = {saved: head for saved in wanted if (head := storage.head(saved.slot))}
-    if taken := [saved.label for saved, head in heads.items() if head.version != saved.version]:
+    absent, taken = [], []
+    for saved in wanted:
+        try:
+            if not (head := storage.head(saved.slot)):
+                absent.append(saved)
+            elif head.version != saved.version:
+                taken.append(saved.label)
+        except Damaged:
+            taken.append(f"{saved.label} (damaged)")
+    if taken:
         listed = ", ".join(taken[:5]) + (f" and {len(taken) - 5} more" if len(taken) > 5 else "")
         raise Taken(
             f"the storage holds another version of {listed}, and nothing was changed;"
             " restore to an empty one, or pass --replace to erase what is there"
         )
-    return [saved for saved in wanted if saved not in heads]
+    return absent
 
 
 def _publish(scratch: Path, path: Path) -> None:
@@ -147,6 +173,24 @@ def _chosen(slots: list[bytes], only: Sequence[str]) -> list[bytes]:
     return [slot for slot in slots if not only or label_of(slot) in only]
 
 
+def _save_all(storage: Storage, slots: list[bytes], file: IO[bytes]) -> tuple[list[Saved], list[str]]:
+    """Return what was saved, and the labels of the damaged, of which nothing stays in the file."""
+    saved, damaged = [], []
+    for slot in slots:
+        offset = file.tell()
+        try:
+            if found := _save(storage, slot, file):
+                saved.append(found)
+        except (Damaged, Unsigned):
+            file.seek(file.truncate(offset))
+            damaged.append(label_of(slot))
+    return saved, damaged
+
+
+def _damage(labels: list[str]) -> str:
+    return f"{', '.join(labels)}; mend each with `restore EARLIER_BACKUP --only LABEL --replace`, or drop it"
+
+
 def _save(storage: Storage, slot: bytes, file: IO[bytes]) -> Saved | None:
     """A purge outranks a backup: what it erases is cut from the file, and the collection starts again."""
     offset = file.tell()
@@ -160,11 +204,8 @@ def _save(storage: Storage, slot: bytes, file: IO[bytes]) -> Saved | None:
                     file.write(frame)
         except Vanished as error:
             if (head := storage.head(slot)) and head.signed == signed:
-                raise CannotStore(
-                    f"in the collection {label_of(slot)}, {error}; restore it, or name the others with --only"
-                ) from None
-            file.seek(offset)
-            file.truncate()
+                raise Damaged(str(error)) from None
+            file.seek(file.truncate(offset))
             continue
         if not signed:
             return None
@@ -178,7 +219,7 @@ def _described(head: bytes, offset: int, end: int) -> Saved:
         signed = SignedManifest.FromString(head)
         manifest = chain.open_manifest(signed, Manifest.FromString(signed.manifest).slot[:OWNER_BYTES])
     except (DecodeError, InvalidSignature):
-        raise BadRequest("a manifest is not signed by its owner; use an earlier backup") from None
+        raise Unsigned("a manifest is not signed by its owner; use an earlier backup") from None
     require_format(manifest.format)
     return Saved(manifest.slot, chain.version_of(signed, manifest), manifest.dropped, offset, end - offset)
 

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.extras import needs_extra
-from veilsearch.client.link.transport import refusal
+from veilsearch.client.link.transport import Interrupted, refusal
 from veilsearch.services import blobs, index
 from veilsearch.services.errors import Refusal
 from veilsearch.services.settings import Settings
-from veilsearch.services.storage import EmbeddedStorage
+from veilsearch.services.storage import Unreachable
+from veilsearch.services.storage.vault import Vault
 from veilsearch.v1.blobs_pb2 import GetRequest, PutRequest
 from veilsearch.v1.index_pb2 import DropRequest, ListReply, ListRequest, ReadReply, ReadRequest, WriteRequest
 from veilsearch.v1.manifest_pb2 import Head
@@ -21,6 +22,8 @@ from veilsearch.v1.solver_pb2 import SolveReply, SolveRequest
 def _refusals() -> Iterator[None]:
     try:
         yield
+    except Unreachable as error:
+        raise Interrupted(str(error)) from error
     except Refusal as error:
         raise refusal(error.status, str(error)) from error
 
@@ -31,7 +34,7 @@ class FolderTransport:
         if folder.is_file():
             raise InvalidInput(f"{folder} is a file; a location is a folder, or grpc://HOST:PORT")
         self.replicas = [str(folder)]
-        self._storage = EmbeddedStorage(folder)
+        self._storage = Vault(folder)
 
     def read(self, requests: Sequence[ReadRequest]) -> list[ReadReply]:
         with _refusals():

@@ -1,14 +1,17 @@
 """What every backend does alike. Each adds where the bytes of pages and blobs are kept."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from typing import ClassVar, Generic, TypeVar
 
-from veilsearch.services.errors import CannotStore
+from veilsearch.services.errors import CannotStore, Damaged
 from veilsearch.services.storage import dumps, ledger
 from veilsearch.services.storage.base import BlobWriter, Commit, Piece, Retention, RowChanges, StoredHead
 from veilsearch.v1.chain import NO_VERSION
+
+log = logging.getLogger(__name__)
 
 L = TypeVar("L", bound=ledger.Ledgers)
 
@@ -65,6 +68,8 @@ class Backend(ABC, Generic[L]):
         # This also runs when a commit is repeated, in case a crash cut its purge short.
         try:
             self.purge(slot, manifest.sequence)
+        except Damaged:
+            raise  # so that a drop replaces the files
         except CannotStore as error:
             raise CannotStore(f"the change is stored, but old data is not yet erased: {error}") from error
 
@@ -79,7 +84,9 @@ class Backend(ABC, Generic[L]):
                 else:
                     self._collect(slot, purge=False)
                     self._reclaim(slot)
-            except CannotStore as error:  # one damaged collection must not let the others grow
+            except Damaged as error:
+                log.warning("%s", error)
+            except CannotStore as error:  # one failing collection must not let the others grow
                 failure = failure or error
         if failure:
             raise failure

@@ -1,24 +1,21 @@
-"""A SQLite database for each slot, and a bounded pool of connections to them.
+"""A SQLite database for each slot, in a folder of its own.
 
-With a file each, writers to different collections never wait for one another, and the VACUUM behind
-`compact` rewrites only the collection that asked for it.
+With a file each, writers to different collections never wait for one another, damage stays with one
+collection, and `compact` rewrites only the collection that asked for it.
 """
 
-import fcntl
 import os
 import sqlite3
-import threading
-import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from itertools import chain
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
-from veilsearch.services.errors import CannotStore
+from veilsearch.services.errors import CannotStore, Damaged
+from veilsearch.services.storage import folders
 from veilsearch.services.storage.base import label_of
-from veilsearch.services.storage.ledger import NO_COLLECTION, require_format
+from veilsearch.services.storage.connections import FILE_NAME, Connection, DatabaseFile, database_in
+from veilsearch.services.storage.ledger import NO_COLLECTION, head
 from veilsearch.v1.chain import FORMAT
 from veilsearch.v1.limits import OWNER_BYTES
 
@@ -51,20 +48,9 @@ CREATE TABLE pins (token BLOB PRIMARY KEY, until REAL NOT NULL);
 PRAGMA user_version = {FORMAT};
 PRAGMA journal_mode = WAL;
 """
-FILE_NAME = "index.sqlite"
-IDLE_CONNECTIONS = 32
-BUSY_TIMEOUT_S = 600
-LOCK_POLL_S = 0.002
+ALREADY_STORED = "a collection is already stored there, and was left as it is"
 DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-
-
-def sync_folder(folder: Path) -> None:
-    """Make the names in a folder durable."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+READERS_WAIT_S = 0.2  # how long routine emptying of the log waits for readers, while writers wait for it
 
 
 @contextmanager
@@ -72,53 +58,24 @@ def storage_errors(slot: bytes = b"") -> Iterator[None]:
     try:
         yield
     except (sqlite3.Error, OSError) as error:
-        # A restore cannot mend a damaged file, because it writes through it.
         if slot and getattr(error, "sqlite_errorcode", 0) & 0xFF in DAMAGED:
-            raise CannotStore(
-                f"the database of the collection labelled {label_of(slot)} is damaged;"
-                " stop the services, move its folder away, and restore a backup"
+            raise Damaged(
+                f"the collection labelled {label_of(slot)} is damaged ({error});"
+                " restore it from a backup with --replace, or drop it"
             ) from error
         cause = error.strerror if isinstance(error, OSError) else error
         raise CannotStore(f"the storage failed: {cause}; check the data folder and its disk") from error
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Keep out every other thread and process that asks for this folder."""
-    descriptor, give_up = os.open(folder, os.O_RDONLY), time.monotonic() + BUSY_TIMEOUT_S
+def empty_log(db: Connection, *, patient: bool = True) -> None:
+    """Move the log into the database, and leave none of its bytes. The caller holds the lock."""
+    db.execute(f"PRAGMA busy_timeout = {1000 * (folders.BUSY_TIMEOUT_S if patient else READERS_WAIT_S):.0f}")
     try:
-        while not _try_lock(descriptor, fcntl.LOCK_EX):
-            if time.monotonic() >= give_up:
-                raise CannotStore("another program keeps the collection's database locked; close it")
-            time.sleep(LOCK_POLL_S)
-        yield
+        [(busy, _, _)] = db.run("PRAGMA wal_checkpoint(TRUNCATE)")
     finally:
-        _try_lock(descriptor, fcntl.LOCK_UN)  # closing is not enough if a fork has copied the descriptor
-        os.close(descriptor)
-
-
-def _try_lock(descriptor: int, operation: int) -> bool:
-    with suppress(OSError):  # NFS cannot lock a folder, which leaves SQLite's own locks
-        try:
-            fcntl.flock(descriptor, operation | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-    return True
-
-
-class Connection(sqlite3.Connection):
-    def run(self, sql: str, *values: object) -> list[Any]:
-        return self.execute(sql, values).fetchall()
-
-    def stream(self, sql: str) -> Iterator[Any]:
-        return self.execute(sql)
-
-    def insert(self, table: str, rows: Iterable[Sequence[object]]) -> None:
-        rows = iter(rows)
-        if first := next(rows, None):
-            self.executemany(
-                f"INSERT INTO {table} VALUES ({','.join('?' * len(first))})", chain([first], rows)
-            )
+        db.execute(f"PRAGMA busy_timeout = {1000 * folders.BUSY_TIMEOUT_S}")
+    if busy:
+        raise folders.Locked("another program is reading the database; close it")
 
 
 class Databases:
@@ -126,50 +83,44 @@ class Databases:
         """Mapped files are quicker to read, but a disk's read error then kills the process. That suits a
         service, which is restarted, and not a user's program."""
         self._root, self._mapped = root, mapped
-        self._idle: list[tuple[bytes, Connection]] = []
-        self._lock = threading.Lock()
+        self._files: dict[bytes, DatabaseFile] = {}
 
     def folder(self, slot: bytes) -> Path:
-        return self._root / slot[:OWNER_BYTES].hex() / label_of(slot)
+        return self._root.joinpath(slot[:OWNER_BYTES].hex(), label_of(slot))
 
     def slots(self, owner: bytes | None = None) -> list[bytes]:
         owners = owner.hex() if owner else "[0-9a-f]" * 64
-        files = self._root.glob(f"{owners}/{'[0-9a-f]' * 32}/{FILE_NAME}")
-        return [bytes.fromhex(file.parent.parent.name + file.parent.name) for file in files]
+        with storage_errors():
+            found = self._root.glob(f"{owners}/{'[0-9a-f]' * 32}/")
+            return [bytes.fromhex(folder.parent.name + folder.name) for folder in found]
 
     def exists(self, slot: bytes) -> bool:
         with storage_errors():
-            return any(slot == idle for idle, _ in self._idle) or (self.folder(slot) / FILE_NAME).exists()
+            return self.folder(slot).exists()
 
     def create(self, slot: bytes) -> None:
-        """Build the database aside and link it in, so that nobody ever opens half of one."""
+        """The folder is built aside and moved in whole, so one that lacks its database is damaged."""
         folder = self.folder(slot)
         with storage_errors():
-            (folder / "blobs").mkdir(parents=True, exist_ok=True)
-            with TemporaryDirectory(dir=folder) as scratch:
-                with closing(sqlite3.connect(Path(scratch, FILE_NAME))) as db:
+            new_folders = [folder, *(parent for parent in folder.parents if not parent.exists())]
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with TemporaryDirectory(dir=folder.parent) as scratch:
+                (new := Path(scratch, "new")).joinpath("blobs").mkdir(parents=True)
+                with closing(Connection(new / FILE_NAME, "rwc")) as db:
                     db.executescript(SCHEMA)
+                folders.sync_folder(new)
                 try:
-                    os.link(Path(scratch, FILE_NAME), folder / FILE_NAME)
-                except FileExistsError:
-                    return
-            for changed in (folder, folder.parent, self._root):
-                sync_folder(changed)
+                    new.rename(folder)
+                except OSError:
+                    if not folder.exists():
+                        raise
+            for changed in {self._root, *(made.parent for made in new_folders)}:
+                folders.sync_folder(changed)
 
     @contextmanager
     def connect(self, slot: bytes) -> Iterator[Connection]:
-        with storage_errors(slot):
-            db = self._take_idle(slot) or self._open(slot)
-            try:
-                yield db
-            except BaseException:
-                db.close()  # which rolls back whatever was under way
-                raise
-            with self._lock:
-                self._idle.append((slot, db))
-                surplus = self._idle.pop(0)[1] if len(self._idle) > IDLE_CONNECTIONS else None
-            if surplus:
-                surplus.close()
+        with storage_errors(slot), self.file(slot).connection() as db:
+            yield db
 
     @contextmanager
     def writing(self, slot: bytes) -> Iterator[Connection]:
@@ -178,7 +129,11 @@ class Databases:
         SQLite lets a commit overlap the checkpoint that follows another, and before 3.51.3 that can
         corrupt the file: https://sqlite.org/wal.html#walresetbug
         """
-        with self.connect(slot) as db, _locked(self.folder(slot)):
+        with (
+            storage_errors(slot),
+            (file := self.file(slot)).locked(),
+            file.connection(holding_lock=True) as db,
+        ):
             yield db
 
     @contextmanager
@@ -190,34 +145,67 @@ class Databases:
             yield db
             db.execute("COMMIT")
 
+    def rewrite(self, slot: bytes) -> None:
+        """Shrink the database, and leave no deleted byte in it or in its log.
+
+        This is VACUUM in two steps, since VACUUM itself puts its copy in the system's temporary folder.
+        """
+        with self.writing(slot) as db:
+            scratch = self._emptied_scratch(slot)
+            scratch.mkdir()
+            try:
+                db.run("VACUUM INTO CAST(? AS TEXT)", os.fsencode(scratch.absolute() / FILE_NAME))
+                with closing(Connection(scratch / FILE_NAME, "ro")) as copy:
+                    copy.backup(db)
+            finally:
+                folders.remove_folder(scratch)
+            empty_log(db)
+
+    def replace(self, slot: bytes, source: Path, *, overwrite: bool) -> None:
+        """Move in the blobs and the closed database of the folder `source`. The last rename decides."""
+        with storage_errors(), (file := self.file(slot)).locked():
+            with (
+                suppress(Damaged) if overwrite else nullcontext(),
+                storage_errors(slot),
+                file.connection(holding_lock=True) as db,
+            ):
+                if not overwrite and head(db):
+                    raise CannotStore(ALREADY_STORED)
+                empty_log(db)
+            (blobs := self.folder(slot) / "blobs").mkdir(exist_ok=True)
+            with os.scandir(source / "blobs") as new_blobs:
+                for blob in new_blobs:  # one that both versions list has the same bytes in both
+                    Path(blob).replace(blobs / blob.name)
+            folders.sync_folder(blobs)
+            self._emptied_scratch(slot)
+            file.replace_with(source / FILE_NAME)
+
+    def in_use(self) -> list[bytes]:
+        return list(self._files)
+
+    def file(self, slot: bytes) -> DatabaseFile:
+        if not (file := self._files.get(slot)):
+            if not self.exists(slot):
+                raise CannotStore(NO_COLLECTION)
+            if sqlite3.sqlite_version_info < (3, 35):  # which brought RETURNING
+                raise CannotStore(
+                    f"a data folder needs SQLite 3.35 or later, and this Python has {sqlite3.sqlite_version};"
+                    " use one with a newer SQLite"
+                )
+            file = self._files[slot] = database_in(self.folder(slot), self, mapped=self._mapped)
+        return file
+
+    def release(self) -> list[bytes]:
+        """Let go of every database. Return the slots that no other client or service has open."""
+        files, self._files = self._files, {}
+        for file in files.values():
+            file.users.discard(self)
+        return [slot for slot, file in files.items() if not file.users and file.close()]
+
     def close(self) -> None:
-        with self._lock:
-            idle, self._idle = self._idle, []
-        for _, db in idle:
-            db.close()
+        self.release()
 
-    def _take_idle(self, slot: bytes) -> Connection | None:
-        with self._lock:
-            for position in reversed(range(len(self._idle))):
-                if self._idle[position][0] == slot:
-                    return self._idle.pop(position)[1]
-        return None
-
-    def _open(self, slot: bytes) -> Connection:
-        if not (path := self.folder(slot) / FILE_NAME).exists():
-            raise CannotStore(NO_COLLECTION)
-        if sqlite3.sqlite_version_info < (3, 35):  # which brought RETURNING
-            raise CannotStore(
-                f"a data folder needs SQLite 3.35 or later, and this Python has {sqlite3.sqlite_version};"
-                " use one with a newer SQLite"
-            )
-        db = Connection(path, timeout=BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False)
-        try:
-            require_format(db.run("PRAGMA user_version")[0][0])
-        except BaseException:
-            db.close()
-            raise
-        db.execute("PRAGMA cache_size = -16384")
-        db.execute(f"PRAGMA mmap_size = {1 << 40 if self._mapped else 0}")  # SQLite lowers it to its limit
-        db.execute(f"PRAGMA journal_size_limit = {64 << 20}")
-        return db
+    def _emptied_scratch(self, slot: bytes) -> Path:
+        """Only the lock's holder uses this folder, so whatever is there was left by a crash."""
+        folders.remove_folder(scratch := self.folder(slot) / "compacting")
+        return scratch

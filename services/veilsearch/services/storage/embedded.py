@@ -2,23 +2,25 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from veilsearch.services.errors import CannotStore
+from veilsearch.services.errors import CannotStore, Damaged
 from veilsearch.services.storage import ledger
 from veilsearch.services.storage.backend import Backend
-from veilsearch.services.storage.base import BlobWriter, Retention, Usage
-from veilsearch.services.storage.databases import Databases, storage_errors, sync_folder
+from veilsearch.services.storage.base import BlobWriter, Piece, Retention, Usage
+from veilsearch.services.storage.databases import ALREADY_STORED, Databases, empty_log, storage_errors
+from veilsearch.services.storage.folders import Locked, locked, remove_folder, stat_if_present, sync_folder
 from veilsearch.v1.chain import address_of
 
 SMALL_PAGE_BYTES = 256 << 10  # larger ones are read one at a time, which bounds the memory that a read holds
 SMALL_PAGES = f"address, CASE WHEN length(body) <= {SMALL_PAGE_BYTES} THEN body END"
 BLOB_NAME = re.compile("[0-9a-f]{32}")
+RESTORING = "restoring"  # the subfolder in which collections are loaded before they are moved into place
 
 
 class EmbeddedStorage(Backend[Databases]):
@@ -27,7 +29,8 @@ class EmbeddedStorage(Backend[Databases]):
 
     def __init__(self, root: Path, retention: Retention | None = None, *, mapped: bool = False) -> None:
         super().__init__(Databases(root, mapped=mapped), retention)
-        self._root = root
+        self._root, self._device = root, (found := stat_if_present(root)) and found.st_dev
+        self._usages: dict[bytes, tuple[object, Usage]] = {}  # each with the state of its files
 
     def stored_pages(self, slot: bytes, addresses: Sequence[bytes]) -> Iterator[bytes]:
         if not self.ledgers.exists(slot):
@@ -49,6 +52,7 @@ class EmbeddedStorage(Backend[Databases]):
         with self.ledgers.transaction(slot, durable=False) as db:
             ledger.begin_blob(db, lease, address)
         with storage_errors():
+            self._blob_folder(slot).mkdir(exist_ok=True)  # some tools that copy leave out empty folders
             return _BlobFile(self._blob_path(slot, address), partial(self._finish_blob, slot, lease, address))
 
     def put_blobs(self, slot: bytes, lease: bytes, blobs: Sequence[tuple[bytes, bytes]]) -> None:
@@ -58,6 +62,7 @@ class EmbeddedStorage(Backend[Databases]):
                 ledger.begin_blob(db, lease, address)
         folder = self._blob_folder(slot)
         with storage_errors():
+            folder.mkdir(exist_ok=True)
             for address, data in blobs:
                 with (folder / address.hex()).open("xb") as file:
                     file.write(data)
@@ -78,21 +83,60 @@ class EmbeddedStorage(Backend[Databases]):
             except FileNotFoundError:
                 return b""
 
+    def load(self, slot: bytes, pieces: Iterable[Piece], *, replace: bool = False) -> None:
+        """The dump goes into a storage of its own, and so never depends on the files that it replaces."""
+        if not replace and self.head(slot):
+            raise CannotStore(ALREADY_STORED)
+        if not self.ledgers.exists(slot):
+            self.ledgers.create(slot)
+        with self._restoring(slot, wait=True) as aside:
+            Backend.load(aside, slot, pieces)
+            with aside.ledgers.writing(slot) as db:
+                empty_log(db)
+            aside.close()
+            self.ledgers.replace(slot, aside.ledgers.folder(slot), overwrite=replace)
+            with suppress(CannotStore):  # the restore has succeeded, and a sweep or a purge will do
+                self._remove_stray_blobs(slot)
+
     def check(self) -> None:
         with storage_errors(), os.scandir(self._root):
-            pass
+            if self._device not in (None, self._root.stat().st_dev):
+                raise CannotStore("the data folder's disk has been unmounted; mount it, and restart")
 
     def usage(self) -> Usage:
-        stored_bytes = backlog = 0
-        for slot in self.slots():
-            with suppress(CannotStore), self.ledgers.connect(slot) as db:  # a damaged one is left out
-                [(database_bytes, blob_bytes, retired)] = db.run(
-                    "SELECT page_count * page_size, (SELECT coalesce(sum(size), 0) FROM blobs),"
-                    " (SELECT count(*) FROM retired) FROM pragma_page_count, pragma_page_size"
-                )
-                stored_bytes += database_bytes + blob_bytes
-                backlog += retired
-        return Usage(stored_bytes, backlog)
+        each = [self._usage_of(slot) for slot in self.slots()]
+        return Usage(sum(one.stored_bytes for one in each), sum(one.sweep_backlog for one in each))
+
+    def _usage_of(self, slot: bytes) -> Usage:
+        """Only a database that has changed is opened. Of a damaged one, only the size counts."""
+        with storage_errors():
+            file = self.ledgers.file(slot)
+            stats = filter(None, map(stat_if_present, (file.path, file.log)))
+            state = [(stat.st_size, stat.st_mtime_ns) for stat in stats if stat.st_size]
+        known_state, usage = self._usages.get(slot, (None, Usage(0, 0)))
+        if state != known_state:
+            blob_bytes = backlog = 0
+            with suppress(Damaged), self.ledgers.connect(slot) as db:
+                query = "SELECT coalesce(sum(size), 0), (SELECT count(*) FROM retired) FROM blobs"
+                [(blob_bytes, backlog)] = db.run(query)
+            usage = Usage(blob_bytes + sum(size for size, _ in state), backlog)
+            self._usages[slot] = state, usage
+        return usage
+
+    @contextmanager
+    def _restoring(self, slot: bytes, *, wait: bool) -> Iterator["EmbeddedStorage"]:
+        """A storage in which the slot is empty. Its lock proves that what was there belongs to nobody."""
+        aside = EmbeddedStorage(self._root / RESTORING)
+        with storage_errors(), locked(self.ledgers.folder(slot) / "restore.lock", wait=wait):
+            remove_folder(aside.ledgers.folder(slot))
+            try:
+                yield aside
+            finally:
+                aside.close()
+                remove_folder(aside.ledgers.folder(slot))
+
+    def _has_restore_files(self, slot: bytes) -> bool:
+        return Databases(self._root / RESTORING).exists(slot)
 
     def _select(self, slot: bytes, columns: str, table: str, addresses: Sequence[bytes]) -> list[Any]:
         """A list and not a cursor, which a slow client would keep open, holding up checkpoints."""
@@ -111,7 +155,19 @@ class EmbeddedStorage(Backend[Databases]):
                 self._blob_path(slot, address).unlink(missing_ok=True)
 
     def _reclaim(self, slot: bytes) -> None:
-        """Remove files whose rows are gone, as when a drop overtakes an upload. SQLite reuses its own."""
+        self._remove_stray_blobs(slot)
+        if self._has_restore_files(slot):
+            with suppress(Locked), self._restoring(slot, wait=False):
+                pass  # which removes what a killed restore left
+        self._clear_log(slot)
+
+    def _clear_log(self, slot: bytes) -> None:
+        """SQLite overwrites what is deleted, but only in the log, which also keeps the older copies."""
+        with suppress(Locked), self.ledgers.writing(slot) as db:
+            empty_log(db, patient=False)
+
+    def _remove_stray_blobs(self, slot: bytes) -> None:
+        """Remove files whose rows are gone, as when a drop overtakes an upload."""
         with storage_errors(), suppress(FileNotFoundError), os.scandir(self._blob_folder(slot)) as files:
             addresses = (bytes.fromhex(file.name) for file in files if BLOB_NAME.fullmatch(file.name))
             while batch := list(islice(addresses, ledger.ADDRESSES_PER_SELECT)):
@@ -127,12 +183,7 @@ class EmbeddedStorage(Backend[Databases]):
 
     def _erase(self, slot: bytes) -> None:
         self._reclaim(slot)
-        with self.ledgers.writing(slot) as db:
-            # Deleted bytes linger in free pages and in the log until both are rewritten.
-            db.execute("VACUUM")
-            [(busy, _, _)] = db.run("PRAGMA wal_checkpoint(TRUNCATE)")
-        if busy:
-            raise CannotStore("another program is reading the database; close it")
+        self.ledgers.rewrite(slot)
 
 
 class _BlobFile:
