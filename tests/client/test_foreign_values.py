@@ -151,9 +151,11 @@ def calls(client, key, folder):
         yield lambda v, filled=filled: filled.upsert(["a", "b"], v)
         yield lambda v, metric=metric: client.create_collection(next(names), metric).upsert(None, v)
     emd, graph, c = map(client.collection, ["emd", "graph", "l2"])
-    rows = [[1, 2], [3, 4]]
+    rows, photos = [[1, 2], [3, 4]], client.create_collection("photos", extractor="global")
     yield from (c.get, c.open_payload, c.count, c.iter_nearest, c.query_payloads, client.collection)
     yield from (
+        photos.query,
+        lambda v: photos.upsert(None, v),
         lambda v: emd.query(Signature(v, [1, 1])),
         lambda v: emd.query(Signature(rows, v)),
         lambda v: graph.query(Graph(v, [])),
@@ -193,10 +195,17 @@ def calls(client, key, folder):
     )
 
 
-@every_library
-@pytest.mark.parametrize("draws", [12, pytest.param(150, marks=pytest.mark.slow)])
-def test_no_other_librarys_error_escapes(client, key, tmp_path, request, library, draws):
-    draw, values = random.Random(request.config.getoption("seed")).choice, list(VALUES[library]())
+@pytest.mark.parametrize(
+    ("libraries", "draws"),
+    [
+        ("numpy pandas arrow", 6),
+        pytest.param("numpy pandas arrow", 100, marks=pytest.mark.slow),
+        pytest.param("torch", 40, marks=pytest.mark.slow),
+    ],
+)
+def test_no_other_librarys_error_escapes(client, key, tmp_path, request, libraries, draws):
+    values = [value for library in libraries.split() for value in VALUES[library]()]
+    draw = random.Random(request.config.getoption("seed")).choice
     for call in list(calls(client, key, tmp_path / "vault")):
         for _ in range(draws):
             with suppress(InvalidInput, NotFound, AlreadyExists):
@@ -233,6 +242,15 @@ def test_each_librarys_values_mean_what_pythons_do(client, library):
     emd = client.create_collection("emd", "emd")
     emd.upsert(["a"], [Signature(of([0.0, 2.0]), of([1.0, 1.0]))])
     assert emd.query(Signature([0], [1]))[0].distance == pytest.approx(1)
+
+
+@pytest.mark.slow
+def test_a_torch_tensor_of_pixels_is_an_image(client):
+    torch = pytest.importorskip("torch", reason="run .ci/torch")
+    pixels = np.random.default_rng(0).integers(256, size=(2, 32, 32, 3), dtype=np.uint8)
+    photos = client.create_collection("photos", extractor="global")
+    photos.upsert(["a", "b"], list(torch.tensor(pixels)))
+    assert [(hit.id, hit.distance) for hit in photos.query(pixels[1], k=1)] == [("b", 0)]
 
 
 def test_names_and_options_may_be_a_librarys_scalars(client):

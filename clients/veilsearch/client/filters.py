@@ -99,11 +99,18 @@ class Range(Condition):
 
     bounds: tuple[tuple[str, int | float | str], ...]  # each a key of ORDERINGS, and its operand
 
+    @cached_property
+    def _tests(self) -> list[tuple[Callable[[Any, Any], bool], Any, frozenset[Hashable]]]:
+        return [(ORDERINGS[name], bound, _alike(bound)) for name, bound in self.bounds]
+
     def holds(self, value: Any) -> bool:
-        if type(value) not in (int, float, str):
-            return type(value) is list and any(map(self.holds, value))
-        for name, bound in self.bounds:
-            if (type(value) is str) != (type(bound) is str) or not ORDERINGS[name](value, bound):
+        kind = type(value)
+        if kind not in (int, float, str):
+            return kind is list and any(self.holds(item) for item in value if type(item) is not list)
+        for compare, bound, alike in self._tests:
+            if (kind is str) != (type(bound) is str) or not compare(
+                bound if value in alike else value, bound
+            ):
                 return False
         return True
 
@@ -190,8 +197,7 @@ def _condition(key: str, name: str, operand: Any) -> Filter:
 
 def _bound(name: str, operand: Any) -> int | float | str:
     if isinstance(operand, str):
-        # A moment's spellings sort next to each other, so a bound takes in all of them or none.
-        return (min if name in ("$gte", "$lt") else max)(documents.spellings(operand))
+        return min(documents.spellings(operand))  # a bare day sorts before every time on that day
     if isinstance(operand, bool) or not isinstance(operand, int | float):
         raise InvalidInput(f"{name} takes a number, a string or a date")
     return operand

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from veilsearch.client import arguments
+from veilsearch.client import arguments, frames
 from veilsearch.client.collection import Collection
 from veilsearch.client.errors import AlreadyExists, InvalidInput
 from veilsearch.client.images.album import Album
@@ -48,7 +48,7 @@ def initial_state(
         layout=CUSTOM if isinstance(metric, Metric) else None,
         columns=None
         if columns is None
-        else [str(column) for column in arguments.sequence(columns, "columns")],
+        else [str(frames.plain(column, "columns")) for column in arguments.sequence(columns, "columns")],
         generation=os.urandom(8),
     )
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from veilsearch.client import frames
 from veilsearch.client.errors import InvalidInput, NotFound, VeilsearchError
 from veilsearch.client.extras import needs_extra
 from veilsearch.client.limits import MAX_IMAGE_PIXELS
@@ -34,6 +35,7 @@ def decode(source: Any, label: str, pixels: int | None = None) -> Image.Image:
 
     With `pixels`, it is scaled to about that many, which lets a JPEG skip most of its decoding.
     """
+    source = frames.as_array(source, label) if hasattr(source, "ndim") else source
     try:
         if isinstance(source, Image.Image | np.ndarray):
             image = Image.fromarray(source) if isinstance(source, np.ndarray) else source

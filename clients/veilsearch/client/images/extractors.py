@@ -75,8 +75,8 @@ def resolve(extractor: str | Extractor) -> Extractor:
 
 def is_image(item: Any) -> bool:
     """Whether this is an image, as opposed to features that were extracted before."""
-    if isinstance(item, np.ndarray):
-        return item.ndim == 3
+    if hasattr(item, "ndim"):  # an array or a tensor
+        return bool(item.ndim == 3)
     return isinstance(item, str | bytes | os.PathLike) or hasattr(item, "getexif")
 
 
