@@ -79,5 +79,5 @@ def test_the_command_line_reads_and_writes_hexadecimal(tmp_path, monkeypatch, ke
     for file in ("out.csv", "out.jsonl", "out.parquet"):
         run(f"export packed {file} --at vault")
         run(f"add {file} {file} --metric bits --at vault")
-        hits = map(json.loads, run(f"query {file} --text 0000 --json --at vault").splitlines())
+        hits = json.loads(run(f"query {file} --text 0000 --json --at vault"))["hits"]
         assert [(hit["distance"], hit["id"]) for hit in hits] == [(1, "0"), (2, "1")]

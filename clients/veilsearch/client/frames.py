@@ -147,7 +147,7 @@ def _converting(value: Any, what: str) -> Iterator[None]:
     except Exception as error:  # each library has errors of its own, and they may quote the values
         raise InvalidInput(
             f"cannot convert {what} from this {type(value).__name__} ({type(error).__name__});"
-            " give a list or a NumPy array of numbers or strings"
+            " give a list or a NumPy array, with rows of one length"
         ) from None
 
 

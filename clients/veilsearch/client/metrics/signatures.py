@@ -32,8 +32,10 @@ def as_array(item: Any, label: str) -> NDArray[np.float64]:
     item = frames.plain(item, label)
     try:
         pair = (item["points"], item["weights"]) if isinstance(item, Mapping) else item
-        points, weights = (frames.as_array(part, label) for part in pair)
+        points, weights = (frames.as_array(part, "its points or weights") for part in pair)
         sound = {points.dtype.kind, weights.dtype.kind} <= set("biuf") and weights.ndim == 1
+    except InvalidInput as error:
+        raise InvalidInput(f"{label} is not a signature: {error}") from None
     except (TypeError, ValueError, KeyError):
         sound = False
     if not sound or points.ndim not in (1, 2):
