@@ -84,7 +84,7 @@ def test_it_needs_consent_and_hamming(client):
     with pytest.raises(InvalidInput, match=r"every hash.*allow_leakage"):
         client.create_collection("c", "hamming", "partial-hash")
     for metric in ("l2", "jaccard", "edit"):
-        with pytest.raises(InvalidInput, match=f'"hamming", not {metric}'):
+        with pytest.raises(InvalidInput, match=f'"hamming" and "bits", not {metric}'):
             client.create_collection("c", metric, "partial-hash", allow_leakage=True)
 
 
