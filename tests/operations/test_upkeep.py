@@ -107,6 +107,17 @@ def test_the_longest_idle_stream_makes_room(limited, hold_open, key):
     assert not any(call.done() for call in others)
 
 
+def test_more_clients_than_streams_all_get_their_answers(limited, key, tmp_path):
+    def ask(number):
+        with Client(limited.location, key, state_dir=tmp_path / str(number)) as client:
+            collection = client.collection("c")
+            return [collection.query([row], 1)[0].id for row in range(15)]
+
+    with Client(limited.location, key) as client, ThreadPoolExecutor(3 * STREAMS) as pool:
+        client.create_collection("c", "l1").upsert(None, [[row] for row in range(100)])
+        assert list(pool.map(ask, range(3 * STREAMS))) == [list(map(str, range(15)))] * 3 * STREAMS
+
+
 def test_metrics_show_what_is_stored_and_what_awaits_the_sweep(limited, key):
     names = "veilsearch_stored_bytes", "veilsearch_sweep_backlog"
     stored_bytes, backlog = (metric(limited, name) for name in names)

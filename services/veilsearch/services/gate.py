@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractContextManager, aclosing, asynccontextmanager
+from contextlib import AbstractContextManager, aclosing
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from grpc.aio import ServicerContext
 
 from veilsearch.services import monitoring
-from veilsearch.services.errors import REFUSED, BadRequest, Busy, Refusal
+from veilsearch.services.errors import REFUSED, BadRequest, Refusal
 from veilsearch.services.shares import Call, Shares, current_call
 from veilsearch.v1.text import redacted
 
@@ -60,20 +60,19 @@ class Gate(grpc.aio.ServerInterceptor):
         while not all(call.idle for call in self._shares.calls()):
             await asyncio.sleep(0.02)
 
-    def _admit(self, method: str, context: Context, end: Callable[[], None]) -> AbstractContextManager[Call]:
+    def _admit(self, method: str, context: Context) -> AbstractContextManager[Call]:
         if method == PROBE:
-            return self._probes.admit(_address(context), may_write=False, end=end)
+            return self._probes.admit(_address(context), may_write=False)
         metadata: Any = context.invocation_metadata()
         token = self._credentials and self._credentials.authenticate(dict(metadata).get("authorization"))
-        return self._shares.admit((_address(context), token), may_write=not token or token.may_write, end=end)
+        return self._shares.admit((_address(context), token), may_write=not token or token.may_write)
 
     async def _serve(self, method: str, handler: Any, context: Context) -> None:
         client, status, reason = _address(context), "CANCELLED", ""
         try:
-            async with _endable() as end:
-                with self._admit(method, context, end) as call:
-                    current_call.set(call)
-                    await self._run(method, handler, context, call)
+            with self._admit(method, context) as call:
+                current_call.set(call)
+                await self._run(method, handler, context, call)
             status = "OK"
         except Refusal as refusal:
             status, reason = refusal.status, redacted(refusal)
@@ -91,9 +90,8 @@ class Gate(grpc.aio.ServerInterceptor):
     async def _requests(self, method: str, handler: Any, context: Context, call: Call) -> AsyncIterator[Any]:
         received = monitoring.RECEIVED_BYTES.labels(method)
         seconds = monitoring.REQUEST_SECONDS.labels(method)
-        if rests := method == "Read":
-            call.rest()
-        while isinstance(body := await context.read(), bytes):
+        rests = method == "Read"
+        while isinstance(body := await (call.wait_idle(context.read()) if rests else context.read()), bytes):
             started = time.perf_counter()
             call.hold_request(REQUEST_COPIES * len(body))
             try:
@@ -104,10 +102,8 @@ class Gate(grpc.aio.ServerInterceptor):
             if self._measuring:
                 received.inc(len(body))
                 seconds.observe(time.perf_counter() - started)
-            if rests:
-                call.rest()
-                if self._draining:
-                    return
+            if rests and self._draining:
+                return
 
     async def _run(self, method: str, handler: Any, context: Context, call: Call) -> None:
         if method == PROBE:
@@ -131,18 +127,6 @@ class Gate(grpc.aio.ServerInterceptor):
             await context.write(handler.response_serializer(reply))
         if not handler.request_streaming:
             await anext(requests, None)  # which ends the timing of the one request
-
-
-@asynccontextmanager
-async def _endable() -> AsyncIterator[Callable[[], None]]:
-    """Gives a function with which another task can end the block, as Busy."""
-    try:
-        async with asyncio.timeout(None) as deadline:
-            yield lambda: deadline.reschedule(0)
-    except TimeoutError:
-        if deadline.expired():
-            raise Busy("this idle stream has made room for another call; open a new one") from None
-        raise
 
 
 def _address(context: Context) -> str:

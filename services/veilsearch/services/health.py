@@ -9,8 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from veilsearch.services.shares import current_call
-
 log = logging.getLogger("veilsearch.services")
 
 NAME = "grpc.health.v1.Health"
@@ -46,10 +44,11 @@ class Health:
 
     async def _watch(self, *_: object) -> AsyncIterator[HealthCheckResponse]:
         last = None
-        while not self.stopping:
+        while True:
             if (reply := await self._check()) != last:
                 yield (last := reply)
-            current_call.get().rest()
+            if self.stopping:
+                return
             await asyncio.sleep(FRESH_S)
 
     def _is_well(self) -> bool:

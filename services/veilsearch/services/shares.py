@@ -4,13 +4,17 @@ A client is a token at an IP address. A connection is free to open, a token may 
 and behind an ingress or a NAT everyone has the same address.
 """
 
+import asyncio
 import math
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import TypeVar
 
 from veilsearch.services.errors import BadRequest, Busy, Forbidden
+
+T = TypeVar("T")
 
 # A call that holds less is not checked, which keeps a round cheap. The limit on calls bounds their sum.
 SMALL_BYTES = 64 << 10
@@ -23,17 +27,16 @@ def unlimited(size: int) -> None:
 
 
 class Call:
-    def __init__(
-        self, siblings: set["Call"], limit_bytes: int, may_write: bool, end: Callable[[], None]
-    ) -> None:
+    def __init__(self, siblings: set["Call"], limit_bytes: int, may_write: bool) -> None:
         self._siblings, self._limit_bytes, self._may_write = siblings, limit_bytes, may_write
         self._request_bytes = self._work_bytes = 0
-        self.end = end
-        self.idle_since = math.inf  # finite for a stream between rounds, which can be ended at no cost
+        self._waiting: asyncio.Timeout | None = None
+        self.idle_since = math.inf
 
     @property
     def idle(self) -> bool:
-        return self.idle_since < math.inf
+        """Whether it is a query stream between rounds, which can be ended at no cost."""
+        return self._waiting is not None
 
     @property
     def held_bytes(self) -> int:
@@ -44,7 +47,7 @@ class Call:
             raise Forbidden("this is a read token, which cannot change anything; use a write token")
 
     def hold_request(self, size: int) -> None:
-        self._request_bytes, self.idle_since = size, math.inf
+        self._request_bytes = size
         self._check()
 
     def hold(self, size: int) -> None:
@@ -52,9 +55,28 @@ class Call:
         self._work_bytes = size
         self._check()
 
-    def rest(self) -> None:
-        """The last request stays charged, because gRPC and the servicer keep it until the next."""
-        self.idle_since, self._work_bytes = min(self.idle_since, time.monotonic()), 0
+    async def wait_idle(self, request: Awaitable[T]) -> T:
+        """Await a query stream's next request, and raise Busy if the call is evicted meanwhile.
+
+        The last request stays charged, because gRPC and the servicer keep it until the next.
+        """
+        self.idle_since, self._work_bytes = time.monotonic(), 0
+        try:
+            async with asyncio.timeout(None) as self._waiting:
+                arrived = await request
+            if self in self._siblings:
+                return arrived
+        except TimeoutError:
+            pass
+        finally:
+            self._waiting, self.idle_since = None, math.inf
+        raise Busy("this idle stream has made room for another call; open a new one")
+
+    def evict(self) -> None:
+        """Only the wait is cancelled: after a cancelled write, gRPC may be unable to send a status."""
+        assert self._waiting
+        self._siblings.remove(self)
+        self._waiting.reschedule(0)
 
     def _check(self) -> None:
         if self._request_bytes + self._work_bytes <= SMALL_BYTES:
@@ -79,16 +101,15 @@ class Shares:
         return [call for calls in self._by_client.copy().values() for call in calls.copy()]
 
     @contextmanager
-    def admit(self, client: Hashable, *, may_write: bool, end: Callable[[], None]) -> Iterator[Call]:
-        """At the limit, the stream that has been idle longest makes room: its `end` is called."""
+    def admit(self, client: Hashable, *, may_write: bool) -> Iterator[Call]:
+        """At the limit, the stream that has been idle longest makes room."""
         siblings = self._by_client.setdefault(client, set())
         if len(siblings) >= self._limit_calls:
             idlest = min(siblings, key=lambda call: call.idle_since)
             if not idlest.idle:
                 raise Busy(f"this client has {len(siblings):,} calls at work, which is the limit; try again")
-            siblings.remove(idlest)
-            idlest.end()
-        siblings.add(call := Call(siblings, self._limit_bytes, may_write, end))
+            idlest.evict()
+        siblings.add(call := Call(siblings, self._limit_bytes, may_write))
         try:
             yield call
         finally:
