@@ -69,6 +69,23 @@ def test_a_refusal_passes_through(nginx, key):
         client.collections()
 
 
+def test_a_first_upload_is_repeated_at_a_port_that_has_answered_before(nginx, key):
+    with Client(nginx.location, key, **nginx.access) as client:
+        collection, transport = client.create_collection("c", "l1"), client._driver._transport
+
+        def while_nginx_restarts(requests, send=transport.put_blobs):
+            del transport.put_blobs
+            nginx.stop()
+            try:
+                send(requests)
+            finally:
+                nginx.start()
+
+        transport.put_blobs = while_nginx_restarts
+        collection.upsert(["a"], [[1]], payloads=[b"scan"])
+        assert collection.open_payload("a").read() == b"scan"
+
+
 def test_rounds_never_add_up_to_the_default_body_limit(through, key):
     request, meter = ReadRequest(slot=key.slot("c"), addresses=bytes(100_000), held={"sequence": 1}), Meter()
     with through(DEFAULT_BODY_LIMIT) as client:

@@ -64,10 +64,18 @@ class Watch:
 
 
 class Channel:
-    """Calls go to one replica, picked at random to spread the load, until it fails, and then to the next."""
+    """Calls go to one replica, picked at random to spread the load, until it fails, and then to the next.
+
+    `reached` is the addresses that have answered, and a client's channels share it. A failure at one of them
+    is worth repeating, and at any other the address is probably wrong.
+    """
 
     def __init__(
-        self, addresses: Sequence[str], credentials: grpc.ChannelCredentials | None, timeout_s: float
+        self,
+        addresses: Sequence[str],
+        credentials: grpc.ChannelCredentials | None,
+        timeout_s: float,
+        reached: set[str],
     ) -> None:
         if not _grpc_process:
             _grpc_process.append(os.getpid())
@@ -79,7 +87,7 @@ class Channel:
         self._after = dict(zip(order, [*order[1:], order[0]], strict=True))
         self._address = order[0]
         self._failed: set[str] = set()  # since the last call that was answered
-        self._reached = False
+        self._reached = reached
         self._watches: set[Watch] = set()
         self._closed = threading.Event()
         self._watchdog = threading.Thread(target=self._watch, name="veilsearch-deadlines", daemon=True)
@@ -91,7 +99,7 @@ class Channel:
         self._watches.add(watch)
         try:
             yield watch
-            self._reached = True
+            self._reached.add(address)
             self._failed.clear()
         except grpc.RpcError as error:
             raise self._explain(watch, error) from None
@@ -155,7 +163,7 @@ class Channel:
                 f"a call to {where} was reset; check that the service is up, and that no proxy before it"
                 f" limits the size of a request's body ({cause})"
             )
-        if self._reached or error is None:
+        if not self._reached.isdisjoint(self._channels) or error is None:
             return Interrupted(f"the connection to {where} was lost; check that the service is up")
         return (Interrupted if others_left else Unavailable)(
             f"cannot reach {where}; {_advice(cause, secure=self._credentials is not None)} ({cause})"

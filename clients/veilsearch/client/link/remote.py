@@ -61,8 +61,10 @@ class RemoteTransport:
             raise InvalidInput("a token would cross the network in the clear; use a grpcs:// location")
         credentials, self.replicas = tls(place, ca_file), place.addresses("index")
         self._metadata = (("authorization", f"Bearer {_checked(token)}"),) if token else ()
+        reached: set[str] = set()
         self._index, self._blobs, self._solver = (
-            Channel(place.addresses(service), credentials, timeout_s) for service in ("index", "blobs", "lp")
+            Channel(place.addresses(service), credentials, timeout_s, reached)
+            for service in ("index", "blobs", "lp")
         )
         self._idle: deque[_Stream] = deque()
 
