@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -60,10 +62,12 @@ def test_a_reader_in_this_process_keeps_its_snapshot_until_it_closes(folder, sta
 
 
 READING = """
-import sys
+import os, sys
 from pathlib import Path
 from veilsearch.services.storage.vault import Vault
 
+if sys.argv[2:] and os.getuid() == 0:
+    os.setuid(int(sys.argv[2]))
 vault = Vault(Path(sys.argv[1]))
 print(vault.head(*vault.slots()).version.sequence, flush=True)
 sys.stdin.read()
@@ -79,3 +83,12 @@ def test_a_reader_in_another_process_keeps_its_snapshot_until_it_closes(folder, 
         writer.storage.close()
         assert traces(folder, secrets) == [True, True]
     assert traces(folder, secrets) == [False, False]
+
+
+def test_a_user_who_may_not_write_reads_a_vault_that_its_owner_has_open(start):
+    with TemporaryDirectory() as name, closing(Vault(Path(name))) as vault:  # pytest's own are private
+        start(vault)
+        for path in (Path(name), *Path(name).rglob("*")):
+            path.chmod(0o755 if path.is_dir() else 0o444)
+        command = [sys.executable, "-c", READING, name, "65534"]
+        assert subprocess.check_output(command, input=b"") == b"1\n"

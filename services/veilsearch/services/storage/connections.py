@@ -34,6 +34,8 @@ IDLE_CONNECTIONS = 8  # for each file
 
 
 class NoDatabase(sqlite3.DatabaseError):
+    """Damage that SQLite would take for a new database."""
+
     sqlite_errorcode = sqlite3.SQLITE_NOTADB
 
 
@@ -62,12 +64,13 @@ class DatabaseFile:
 
     def __init__(self, folder: Path, mapped: bool) -> None:
         self.path, self.log, self._log_index = (folder / f"{FILE_NAME}{end}" for end in ("", "-wal", "-shm"))
-        self.users: WeakSet[object] = WeakSet()
+        self.users: WeakSet[object] = WeakSet()  # the storages of this process that have not closed
         self._lock, self._mapped = folder / LOCK_NAME, mapped
         # Only the last connection to close deletes the log, and a read-only one cannot. This one closes last.
         self._guard: Connection | None = None
         self._idle: list[Connection] = []
-        self._lent, self._lending = 0, False
+        self._lent = 0  # how many connections are in use
+        self._lending = False  # while closed, and while waiting for those to come back
         self._inodes: list[int | None] = []  # of the three files, as they were opened
         self._size_bytes = 0
 
@@ -158,7 +161,8 @@ class DatabaseFile:
             try:
                 db.run("PRAGMA user_version")
             except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY:
+                # The second is for a user who may only read the files, and so can harm none.
+                if error.sqlite_errorcode in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_IOERR_LOCK):
                     return False
                 raise
             self._log_index.unlink()
@@ -217,6 +221,7 @@ class DatabaseFile:
 
 
 def database_in(folder: Path, user: object, *, mapped: bool) -> DatabaseFile:
+    """The process's one object for the database in a folder, with `user` added to its users."""
     with process.changed:
         file = _files.setdefault(folder := folder.resolve(), DatabaseFile(folder, mapped))
         file.users.add(user)

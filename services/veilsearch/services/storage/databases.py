@@ -15,6 +15,7 @@ from veilsearch.services.errors import CannotStore, Damaged
 from veilsearch.services.storage import folders
 from veilsearch.services.storage.base import label_of
 from veilsearch.services.storage.connections import FILE_NAME, Connection, DatabaseFile, database_in
+from veilsearch.services.storage.dumps import TAKEN
 from veilsearch.services.storage.ledger import NO_COLLECTION, head
 from veilsearch.v1.chain import FORMAT
 from veilsearch.v1.limits import OWNER_BYTES
@@ -48,7 +49,6 @@ CREATE TABLE pins (token BLOB PRIMARY KEY, until REAL NOT NULL);
 PRAGMA user_version = {FORMAT};
 PRAGMA journal_mode = WAL;
 """
-ALREADY_STORED = "a collection is already stored there, and was left as it is"
 DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 READERS_WAIT_S = 0.2  # how long routine emptying of the log waits for readers, while writers wait for it
 
@@ -170,7 +170,7 @@ class Databases:
                 file.connection(holding_lock=True) as db,
             ):
                 if not overwrite and head(db):
-                    raise CannotStore(ALREADY_STORED)
+                    raise CannotStore(TAKEN)
                 empty_log(db)
             (blobs := self.folder(slot) / "blobs").mkdir(exist_ok=True)
             with os.scandir(source / "blobs") as new_blobs:

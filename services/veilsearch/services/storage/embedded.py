@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from veilsearch.services.errors import CannotStore, Damaged
-from veilsearch.services.storage import ledger
+from veilsearch.services.storage import dumps, ledger
 from veilsearch.services.storage.backend import Backend
 from veilsearch.services.storage.base import BlobWriter, Piece, Retention, Usage
-from veilsearch.services.storage.databases import ALREADY_STORED, Databases, empty_log, storage_errors
+from veilsearch.services.storage.databases import Databases, empty_log, storage_errors
 from veilsearch.services.storage.folders import Locked, locked, remove_folder, stat_if_present, sync_folder
 from veilsearch.v1.chain import address_of
 
@@ -86,11 +86,11 @@ class EmbeddedStorage(Backend[Databases]):
     def load(self, slot: bytes, pieces: Iterable[Piece], *, replace: bool = False) -> None:
         """The dump goes into a storage of its own, and so never depends on the files that it replaces."""
         if not replace and self.head(slot):
-            raise CannotStore(ALREADY_STORED)
+            raise CannotStore(dumps.TAKEN)
         if not self.ledgers.exists(slot):
             self.ledgers.create(slot)
         with self._restoring(slot, wait=True) as aside:
-            Backend.load(aside, slot, pieces)
+            dumps.load(aside, slot, pieces, replace=False)
             with aside.ledgers.writing(slot) as db:
                 empty_log(db)
             aside.close()
