@@ -13,6 +13,7 @@ from python_calamine import CalamineWorkbook
 
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.files import read_objects, write_records, write_table
+from veilsearch.client.files.cells import guard, unguard
 
 Record = namedtuple("Record", "id object metadata")
 FORMATS = [".jsonl", ".parquet", ".csv", ".xlsx"]
@@ -27,6 +28,8 @@ AWKWARD = [
     "Total",
     "[1]",
     "a;b\r\n",
+    "a;=1+1",
+    "a;'=1\t@b\n-c;-5",
     "<r>&</r>",
     "_x000D_",
     "",
@@ -143,6 +146,24 @@ def test_csv_guards_formulas_and_nothing_else(tmp_path):
             '{"a":[1]}',
         ]
     assert (tmp_path / "out.csv").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("text", ["a;=1+1", "a;=1+1;b", "a\t@b\t", "a\n+b;", 'a;"-b";', "a,=1", "a; =1"])
+def test_no_separator_uncovers_a_formula(tmp_path, separator, text):
+    write_table(tmp_path / "hits.csv", ["n", text], [[1, text], [text, {"key": text}]])
+    write_records(tmp_path / "export.csv", [Record(text, text, {text: text})])
+    for name in ("hits.csv", "export.csv"):
+        with (tmp_path / name).open(newline="") as file:
+            cells = [cell for row in csv.reader(file, delimiter=separator) for cell in row]
+        assert [cell for cell in cells if cell.lstrip().startswith(tuple("=+-@"))] == []
+    assert (tmp_path / "hits.csv").read_text().splitlines()[0].split(",")[1].startswith('"')
+
+
+@settings(max_examples=300, derandomize=True)
+@given(st.text("';\t\n \"=-5a", max_size=8))
+def test_the_guard_comes_off_exactly(text):
+    assert unguard(guard(text)) == text
 
 
 def test_a_folder_that_is_missing_is_named(tmp_path):

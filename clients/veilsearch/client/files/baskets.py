@@ -5,21 +5,19 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, dropwhile, islice, pairwise
 
-from veilsearch.client.files.cells import BIT_STRING, BITS, is_number, name_key, tidy
+from veilsearch.client.files.cells import BIT_STRING, BITS, SHEET_ERROR, is_number, name_key, tidy
 from veilsearch.client.files.layout import SAMPLE_ROWS
 from veilsearch.client.files.source import Row, Source, StrPath
 from veilsearch.client.files.table import Table
 from veilsearch.client.files.table_formats import (
-    JSON_LINES,
-    PARQUET,
     TABLES,
-    WORKBOOKS,
+    TYPED,
     delimited_rows,
     find_separator,
     load_table,
     separator_line,
-    sheet_rows,
 )
+from veilsearch.client.files.workbooks import WORKBOOKS, read_sheet
 
 _ALWAYS_BASKETS = {".dat", ".basket"}
 # Where more baskets than this share no item with another, a first one that does not is no surprise.
@@ -34,12 +32,13 @@ def read_baskets(
     pairs: tuple[str, str] | None = None,
     encoding: str | None = None,
     header: bool | None = None,
+    sheet_name: str | None = None,
 ) -> list[list[str]]:
     """Each basket's distinct items, in the file's order. `pairs` names a long table's two columns."""
-    source = Source(path, encoding, header)
+    source = Source(path, encoding, header, sheet_name)
     if pairs is not None:
         return _grouped(load_table(source, pairs, needs_header=True), *pairs)
-    if source.suffix in JSON_LINES | PARQUET:
+    if source.suffix in TYPED:
         return _listed(load_table(source))
     return load_baskets(source)
 
@@ -88,7 +87,7 @@ def holds_baskets(source: Source, *, expected: bool) -> bool:
 
     Where baskets are `expected`, only an id column or a column of lists makes a table.
     """
-    if source.suffix in JSON_LINES | PARQUET:
+    if source.suffix in TYPED:
         return False
     if source.suffix in _ALWAYS_BASKETS:
         return True
@@ -150,11 +149,17 @@ def _is_fingerprint(cells: list[str]) -> bool:
 
 def _rows(source: Source) -> Iterator[Row]:
     if source.suffix in WORKBOOKS:
-        return sheet_rows(source)
+        return (_without_errors(source, row) for row in read_sheet(source)[1])
     separator = separator_line(source) or _separator(source)
     if separator == " ":
         return ((number, line.split()) for number, line in source.lines())
     return delimited_rows(source, separator)
+
+
+def _without_errors(source: Source, row: Row) -> Row:
+    if error := next(filter(SHEET_ERROR.fullmatch, row[1]), None):
+        raise source.error(f"a cell holds the spreadsheet error {error}. Correct it", f"row {row[0]}")
+    return row
 
 
 def _separator(source: Source) -> str:

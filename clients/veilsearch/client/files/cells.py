@@ -1,11 +1,13 @@
 """What the text of a cell means: numbers as people write them, names, and the guard against formulas."""
 
+import ast
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,6 +19,14 @@ BITS = {
     for spelling in (f"{bit}", f"{bit}.0", f"{bit:.18e}", str(bool(bit)).lower())
 }
 BIT_STRING = re.compile(r"[01]{8,}")
+# How R, pandas, spreadsheets and databases write a number that is missing, in lower case.
+MISSING = {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "none", "\\n", "?", ".", "-", "–", "—"}
+SHEET_ERROR = re.compile(r"#(N/A|NAME\?|GETTING_DATA|(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC|FIELD|DATA)!)")
+# A list of numbers as NumPy, torch or a database prints it. (1,234) is left out: it is an accountant's minus.
+PRINTED_LIST = re.compile(
+    r"(?:array|tensor)\(\[([^\]]*)\](?:,[^()]*)?\)|\[([^\]]*)\]|\{([^}:]+)\}|\(([^(),]*, [^()]*)\)"
+)
+_NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")
 
 _NOTATIONS = [
     # A number's pattern, and the translation that makes it one of Python's: decimal point, then comma.
@@ -29,7 +39,12 @@ _NOTATIONS = [
     )
     for point, group in (".,", ",.")
 ]
-_FORMULA = re.compile(r"'*\s*[-+=@]|'*[\t\r]")
+_FORMULA = re.compile(r"'*\s*[-+=@－＋＝＠]|'*[\t\r]")
+# A spreadsheet that expects semicolons or tabs begins a new cell at one, and at a line's end, even inside
+# the quotes of a file with commas.
+CELL_BREAK = re.compile(r"[;\t\r\n]")
+_INNER_FORMULA = r"""(?='*[ "]*[-+=@－＋＝＠](?!(?<=[-+])[0-9.]+(?:[;\t\r\n]|\Z)))"""
+_UNGUARDED, _GUARDED = (re.compile(f"(?<={CELL_BREAK.pattern}){mark}{_INNER_FORMULA}") for mark in ("", "'"))
 _SIGNED_NUMBER = re.compile(r"[-+][0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
 
@@ -124,12 +139,40 @@ def _whole_if_possible(values: NDArray[np.float64], cells: NDArray[Any]) -> NDAr
         return values
 
 
+def decoded(value: Any) -> Any:
+    """What a cell spells as JSON, or the list that it spells as pandas, NumPy or a database prints one."""
+    if not isinstance(value, str):
+        return value
+    with suppress(msgspec.DecodeError, RecursionError):
+        return msgspec.json.decode(value)
+    with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        if value.startswith(("['", '["')) and repr(items := ast.literal_eval(value)) == value:
+            return items
+        if match := PRINTED_LIST.fullmatch(_NUMPY_SCALAR.sub(r"\1", value.strip())):
+            body = match[match.lastindex or 0]
+            return list(map(_printed_number, body.split("," if "," in body else None)))
+    return value
+
+
+def _printed_number(text: str) -> Any:
+    """NumPy prints three dots for the middle of a long array. They are kept, for the reader to refuse."""
+    if (text := text.strip()) == "...":
+        return text
+    if "_" in text:  # Python would read 1_2 as 12
+        raise ValueError
+    return int(text) if text.lstrip("-").isdecimal() else float(text)
+
+
 def guard(text: str) -> str:
     """Put an apostrophe before text that a spreadsheet would run as a formula. `unguard` undoes it."""
-    if text[:1].isalnum():  # most text, and quicker to see than with the pattern
+    if text.isalnum():  # much text, and quicker to see than with the patterns
         return text
-    return "'" + text if _FORMULA.match(text) and not _SIGNED_NUMBER.fullmatch(text) else text
+    is_formula = _FORMULA.match(text) and not _SIGNED_NUMBER.fullmatch(text)
+    return _UNGUARDED.sub("'", "'" + text if is_formula else text)
 
 
 def unguard(text: str) -> str:
+    if "'" not in text:
+        return text
+    text = _GUARDED.sub("", text)
     return text[1:] if text.startswith("'") and _FORMULA.match(text) else text

@@ -30,5 +30,5 @@ def read_compound(source: Source, kind: Kind, choice: Choice) -> Dataset:
         kind,
         counted(len(table), kind),
         table_ids(table, id_column) if id_column else None,
-        table_metadata(table, expand(table, choice.metadata_columns) or others, packed),
+        table_metadata(table, expand(table, choice.metadata_columns) or others, packed, choice.text_columns),
     )

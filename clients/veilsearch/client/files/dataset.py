@@ -35,6 +35,7 @@ class Dataset:
     metadata: list[dict[str, Any]] | None = field(default=None, repr=False)
     columns: list[str] | None = field(default=None, repr=False)  # the names of the object's columns
     ignored: Sequence[str] = field(default=(), repr=False)  # the columns that were given no role
+    kept: NDArray[Any] | None = field(default=None, repr=False)  # which rows were read, if some were skipped
 
     def __len__(self) -> int:
         return len(self.objects)

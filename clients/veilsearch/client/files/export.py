@@ -13,12 +13,12 @@ import msgspec
 import numpy as np
 
 from veilsearch.client.errors import InvalidInput
-from veilsearch.client.files.cells import guard, is_number, name_key, tidy
+from veilsearch.client.files.cells import decoded, guard, is_number, name_key, tidy
+from veilsearch.client.files.columnar import connect_duckdb, duckdb_path
 from veilsearch.client.files.compound import COMPOUND_COLUMNS
 from veilsearch.client.files.dataset import Kind
 from veilsearch.client.files.roles import ID_NAME
 from veilsearch.client.files.source import StrPath
-from veilsearch.client.files.table_formats import connect_duckdb, duckdb_path
 from veilsearch.client.files.writing import output_suffix, replacing, write_csv, write_xlsx
 
 _BATCH_ROWS = 64
@@ -81,7 +81,7 @@ class _Layout:
         if any(not _is_plain_name(name) for name in columns):
             return False
         if self.kind == "text":
-            return len(columns) == 1 and not obj.lstrip().startswith("[")
+            return len(columns) == 1 and not isinstance(decoded(obj), list)
         if self.kind == "categories" and (len(obj) == 1 or all(is_number(cell) or not cell for cell in obj)):
             return False
         return self.kind != "set" and len(obj) == len(columns)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 
-from veilsearch.client.files.cells import BITS, count_filled, is_number, name_key
+from veilsearch.client.files.cells import BITS, count_filled, decoded, is_number, name_key
 from veilsearch.client.files.source import Row
 
 _MOST_TITLE_ROWS = 19
@@ -17,7 +17,7 @@ _NAME = re.compile(
     r"(?!(nan|n/?a|null|none|[-+]?inf|#.*[!?]|#n/a|[-+\d.,]+e[-+]?\d+)$).*[^\W\d_]", re.I | re.S
 )
 _USUAL_NAME = re.compile(
-    r"(word|text|string|name|title|seq|sequence|smiles|item|label)s?|query|queries|class"
+    r"(word|text|string|name|title|seq|sequence|smiles|hash|item|label)s?|query|queries|class"
 )
 _POSITIONAL_NAME = re.compile(r"column\d+")
 _YEAR = re.compile(r"(19|20)\d\d")
@@ -107,7 +107,11 @@ def _are_titles_over_numbers(titles: list[list[str]], cells: list[str]) -> bool:
 def _is_value(cell: str) -> bool:
     """A number, true or false, or a list: what no column is called."""
     cell = cell.strip()
-    return is_number(cell) or cell.lower() in BITS or (cell.startswith("[") and cell.endswith("]"))
+    return is_number(cell) or cell.lower() in BITS or _is_list(cell)
+
+
+def _is_list(cell: str) -> bool:
+    return (cell.startswith("[") and cell.endswith("]")) or isinstance(decoded(cell), list)
 
 
 def _names_over_values(cells: list[str], below: list[list[str]]) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from veilsearch.client.errors import InvalidInput
 from veilsearch.client.files.cells import TEXT, count_filled, is_number, tidy, unguard
 from veilsearch.client.files.headers import after_titles, is_header, name_keys
 from veilsearch.client.files.source import Row, Source
@@ -112,11 +113,13 @@ def _drop_total(table: Table) -> None:
             -1,
         )
     table.notes.append(f"total on {table.unit} {table.places[-1]} left out")
-    table.columns = [column[:-1] for column in table.columns]
-    table.places = table.places[:-1]
+    table.keep(np.arange(len(table)) < len(table) - 1)
 
 
 def _ends_in_sum(table: Table, name: str) -> bool:
-    *parts, total = values = [value or 0 for value in table.values(name)]
+    try:
+        *parts, total = values = [value or 0 for value in table.values(name)]
+    except InvalidInput:  # not numbers throughout
+        return False
     is_numeric = not any(isinstance(value, str) for value in values)
     return is_numeric and total != 0 and bool(np.isclose(sum(parts), total, rtol=1e-6))

@@ -8,7 +8,7 @@ from typing import Any
 from veilsearch.client.errors import InvalidInput, NotFound
 from veilsearch.client.files.dataset import Dataset
 from veilsearch.client.files.roles import expand
-from veilsearch.client.files.source import Source, StrPath
+from veilsearch.client.files.source import Source, StrPath, parquet_parts
 from veilsearch.client.files.table_formats import load_table
 from veilsearch.client.files.table_objects import table_ids, table_metadata
 from veilsearch.client.wording import counted, listed
@@ -25,7 +25,9 @@ def read_pictures(
     metadata_file: StrPath | None = None,
     id_column: str | None = None,
     metadata_columns: Sequence[str] | None = None,
+    text_columns: Sequence[str] | None = None,
     encoding: str | None = None,
+    sheet_name: str | None = None,
 ) -> Dataset:
     """The paths of one image, or of all those in a folder and below. An id is a path within the folder.
 
@@ -54,10 +56,21 @@ def read_pictures(
     summary = ", ".join(filter(None, [counted(len(ids), "image"), others]))
     dataset = Dataset([found[id_] for id_ in ids], "image", summary, ids)
     if metadata_file is not None:
-        source = Source(metadata_file, encoding)
-        dataset.metadata = _metadata_of(ids, source, id_column or "id", metadata_columns or ())
+        source = Source(metadata_file, encoding, sheet=sheet_name)
+        dataset.metadata = _metadata_of(
+            ids, source, id_column or "id", metadata_columns or (), text_columns or ()
+        )
         dataset.summary += f", metadata from {source.path.name}"
     return dataset
+
+
+def holds_pictures(path: Path) -> bool:
+    """Whether a path is for `read_pictures`: an image, or a folder that holds neither graphs nor a table."""
+    if not path.is_dir():
+        return path.suffix.lower() in PICTURES
+    if any(path.glob("*_graph_indicator.txt*")):
+        return False
+    return any(file.suffix.lower() in PICTURES for file in _visible(path)) or not parquet_parts(path)
 
 
 def _visible(folder: Path) -> Iterator[Path]:
@@ -72,12 +85,12 @@ def _visible(folder: Path) -> Iterator[Path]:
 
 
 def _metadata_of(
-    ids: list[str], source: Source, id_column: str, names: Sequence[str]
+    ids: list[str], source: Source, id_column: str, names: Sequence[str], text_columns: Sequence[str]
 ) -> list[dict[str, Any]]:
     table = load_table(source, [id_column, *names], needs_header=True)
     id_column = table.resolve(id_column)
     fields = expand(table, names) if names else [name for name in table.names if name != id_column]
-    documents = table_metadata(table, fields, None) or [{}] * len(table)
+    documents = table_metadata(table, fields, None, text_columns) or [{}] * len(table)
     by_id: dict[str, dict[str, Any]] = {}
     for row, id_ in enumerate(table_ids(table, id_column)):
         if id_ in by_id:

@@ -22,6 +22,8 @@ class Choice:
     columns: Sequence[str]
     metadata_columns: Sequence[str]
     match_columns: Sequence[str]
+    text_columns: Sequence[str] = ()
+    skip_incomplete: bool = False
 
     @property
     def has_flags(self) -> bool:
@@ -29,7 +31,7 @@ class Choice:
 
     @property
     def names(self) -> list[str]:
-        return [*filter(None, [self.id_column]), *self.columns, *self.metadata_columns, *self.match_columns]
+        return [*self.columns, *filter(None, [self.id_column]), *self.metadata_columns, *self.match_columns]
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,9 @@
 """A table in memory, whatever its format: named columns, read as text, numbers or JSON values."""
 
-import ast
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import compress, takewhile
 from typing import Any
 
 import msgspec
@@ -13,7 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from veilsearch.client.errors import InvalidInput
-from veilsearch.client.files.cells import TEXT, BadNumber, is_number, name_key, parse_numbers, tidy
+from veilsearch.client.files.cells import (
+    MISSING,
+    SHEET_ERROR,
+    TEXT,
+    BadNumber,
+    decoded,
+    is_number,
+    name_key,
+    parse_numbers,
+    tidy,
+)
 from veilsearch.client.files.source import Source
 from veilsearch.client.wording import counted, listed
 
@@ -21,6 +29,7 @@ from veilsearch.client.wording import counted, listed
 # a list holds JSON values, or arrays, which are taken exactly as they are.
 Column = NDArray[Any] | list[Any]
 
+FILL_OR_SKIP = "Fill it in, or leave such rows out with --skip-incomplete"
 # Digits that are a code, and would be changed by becoming a number: 007, +4930123, a 16-digit account.
 _CODE = re.compile(r"-?0\d|\+|-?\d{16,}$|\d+[eE]\d+$")
 
@@ -70,11 +79,11 @@ class Table:
         column = self._column(name)[:rows]
         if isinstance(column, list):
             return list(map(_as_text, column))
-        return list(map(tidy if column.dtype == TEXT else str, column.tolist()))
+        return self._tidied(name, column) if column.dtype == TEXT else list(map(str, column.tolist()))
 
     def is_numeric(self, name: str) -> bool:
         """Whether a column is meant to hold numbers, judged by its first cells. Some may still be bad."""
-        cells = [cell for cell in self.text(name, 20) if cell]
+        cells = [cell for cell in self.text(name, 20) if cell.lower() not in MISSING]
         return 2 * sum(map(is_number, cells)) >= len(cells)
 
     def numbers(self, names: Sequence[str]) -> NDArray[Any]:
@@ -93,34 +102,68 @@ class Table:
             return parse_numbers(cells, trust_points=self.trust_points)
         except BadNumber as bad:
             row, position = np.argwhere(cells == bad.cell)[0]
-            reason = bad.reason if bad.cell.strip() else "is empty. Fill it in, or delete the row"
+            reason = _why_not_a_number(bad.cell, bad.reason)
             raise self.error(f"column {self.resolve(names[position])!r} {reason}", row) from None
 
-    def values(self, name: str) -> list[Any]:
+    def values(self, name: str, *, as_text: bool = False) -> list[Any]:
         """A column as JSON values, with None for an empty cell.
 
-        Typed text becomes numbers or booleans only if the whole column does so without loss.
+        Typed text becomes numbers or booleans if the whole column does so without loss, and then a mark such
+        as NA is an empty cell. A column that is mostly numbers, but not wholly, is refused unless `as_text`.
         """
         column = self._column(name)
-        if isinstance(column, list):
-            return [value.tolist() if isinstance(value, np.ndarray) else value for value in column]
-        if column.dtype != TEXT:
-            return [value if value == value else None for value in column.tolist()]  # NaN is empty
-        cells = self.text(name)
-        meanings = self._meanings([cell for cell in dict.fromkeys(cells) if cell])
-        return [meanings.get(cell) for cell in cells]
+        if isinstance(column, list) or column.dtype != TEXT:
+            values = map(_as_json, as_list(column))
+            return [_as_text(value) if as_text and value is not None else value for value in values]
+        cells = self._tidied(name, np.where(column == "#N/A", "", column))
+        meanings = {cell: cell for cell in cells if cell} if as_text else self._meanings(name, cells)
+        return list(map(meanings.get, cells))
+
+    def empty(self, name: str) -> NDArray[np.bool_]:
+        """Which cells are empty. The empty string is a value where a typed format or an export spells it."""
+        column = self._column(name)
+        if isinstance(column, np.ndarray) and column.dtype == TEXT:
+            return np.array([not tidy(cell) for cell in column.tolist()], bool)
+        return np.array([value is None for value in as_list(column)], bool)
+
+    def missing(self, name: str) -> NDArray[np.bool_]:
+        """Which cells lack a number: they are empty, or hold a mark such as NA, or a list with a gap."""
+        cells = as_list(self._column(name))
+        verdicts = {cell: _is_missing(cell) for cell in {cell for cell in cells if isinstance(cell, str)}}
+        return np.array(
+            [verdicts[cell] if isinstance(cell, str) else _is_missing(cell) for cell in cells], bool
+        )
+
+    def spell_in_hex(self, name: str) -> None:
+        """Make a column of hashes text. A typed number is refused: its digits would pass for hex."""
+        column = self._column(name)
+        if isinstance(column, np.ndarray) and column.dtype == TEXT:
+            return
+        cells = [cell.hex() if isinstance(cell, bytes | bytearray) else cell for cell in as_list(column)]
+        if any(isinstance(cell, int | float) for cell in cells):
+            raise self.source.error(
+                f"column {name!r} holds numbers. Save hashes as hexadecimal text or as bytes"
+            )
+        self.columns[self._positions[name]] = cells
+
+    def keep(self, rows: NDArray[np.bool_]) -> None:
+        """Leave out every other row."""
+        self.columns = [list(compress(c, rows)) if isinstance(c, list) else c[rows] for c in self.columns]
+        self.places = list(compress(self.places, rows))
 
     def nested(self, name: str, shape: type[list[Any]] | type[dict[str, Any]]) -> list[Any] | None:
         """A column of lists or of JSON objects, which cells may spell as JSON; None if it is not one."""
         column = self._column(name)
         shapes = (list, np.ndarray) if shape is list else shape
         first = next((value for value in column if not _is_empty(value)), None)
-        if not isinstance(_decoded(first), shapes):
+        if not isinstance(decoded(first), shapes):
             return None
-        values = [_decoded(value) for value in column]
+        values = [decoded(value) for value in column]
         for row, value in enumerate(values):
             if shape is dict and _is_empty(value):
                 values[row] = {}
+            elif isinstance(value, str | None) and _is_missing(value):
+                raise self.error(f"column {name!r} is empty. {FILL_OR_SKIP}", row)
             elif not isinstance(value, shapes):
                 what = "a list" if shape is list else "a JSON object"
                 raise self.error(f"column {name!r} does not hold {what}, as it does in other rows", row)
@@ -135,39 +178,69 @@ class Table:
     def _column(self, name: str) -> Column:
         return self.columns[self._positions[self.resolve(name)]]
 
-    def _meanings(self, cells: list[str]) -> dict[str, Any]:
-        if all(cell.lower() in ("true", "false") for cell in cells):
-            return {cell: cell.lower() == "true" for cell in cells}
-        if all(is_number(cell) and not _CODE.match(cell) for cell in cells):
-            try:
-                numbers = parse_numbers(np.array(cells, TEXT), trust_points=self.trust_points)
-            except BadNumber:
-                pass
-            else:
-                return dict(zip(cells, numbers.tolist(), strict=True))
-        return {cell: cell for cell in cells}
+    def _tidied(self, name: str, column: NDArray[Any]) -> list[str]:
+        """Text cells without what cannot be seen. A sheet's error, such as #REF!, is no text."""
+        cells = list(map(tidy, column.tolist()))
+        for row in np.flatnonzero(np.strings.startswith(column, "#")) if self.unit == "row" else ():
+            if SHEET_ERROR.fullmatch(cells[row]):
+                raise self.error(f"column {name!r} {_why_not_a_number(cells[row], '')}", int(row))
+        return cells
+
+    def _meanings(self, name: str, cells: list[str]) -> dict[str, Any]:
+        """The value of each distinct cell that has one."""
+        present = [cell for cell in dict.fromkeys(cells) if cell.lower() not in MISSING]
+        if present and all(cell.lower() in ("true", "false") for cell in present):
+            return {cell: cell.lower() == "true" for cell in present}
+        numbers = set(filter(is_number, present))
+        are_most = 2 * sum(cell in numbers for cell in cells) > sum(
+            cell.lower() not in MISSING for cell in cells
+        )
+        if not are_most or any(map(_CODE.match, numbers)):
+            return {cell: cell for cell in cells if cell}
+        try:
+            values = parse_numbers(np.array(present, TEXT), trust_points=self.trust_points)
+        except BadNumber as bad:
+            advice = f"{bad.reason}. To keep the column as text, pass --text-columns"
+            raise self.error(f"column {name!r} {advice}", cells.index(bad.cell)) from None
+        return dict(zip(present, values.tolist(), strict=True))
+
+
+def as_list(column: Column) -> list[Any]:
+    """With None for NaN, which a typed column of numbers has in an empty cell."""
+    return column if isinstance(column, list) else [v if v == v else None for v in column.tolist()]
+
+
+def _why_not_a_number(cell: str, otherwise: str) -> str:
+    if SHEET_ERROR.fullmatch(cell := cell.strip()):
+        return f"holds the spreadsheet error {cell}. Correct it, or delete the row"
+    if cell.lower() in MISSING:
+        return f"{'is not a number but the mark of a missing one' if cell else 'is empty'}. {FILL_OR_SKIP}"
+    return otherwise
+
+
+def _is_missing(value: Any) -> bool:
+    """Whether a number, or one in a list, is missing."""
+    if isinstance(value := decoded(value), np.ndarray):
+        return np.ma.is_masked(value) or bool(np.isnan(value).any())
+    if isinstance(value, list):
+        return any(item is None or item != item for item in value)
+    return value is None or value != value or (isinstance(value, str) and value.strip().lower() in MISSING)
 
 
 def _is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def _decoded(value: Any) -> Any:
-    """The value that a cell spells as JSON, or the list that it spells as pandas does: ['a', 'b']."""
-    if not isinstance(value, str):
-        return value
-    with suppress(msgspec.DecodeError, RecursionError):
-        return msgspec.json.decode(value)
-    with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        if value.startswith(("['", '["')) and repr(items := ast.literal_eval(value)) == value:
-            return items
-    return value
+def _as_json(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, bytes | bytearray):  # some writers store text so
+        return value.decode(errors="backslashreplace")
+    return value if value == value else None
 
 
 def _as_text(value: Any) -> str:
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, str):
+    if isinstance(value := _as_json(value), str):
         return value
     if isinstance(value, bool | list | dict):
         return msgspec.json.encode(value).decode()

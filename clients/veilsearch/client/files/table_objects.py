@@ -1,5 +1,6 @@
 """Turns the rows of a table into records: objects of a kind that the metric takes, ids and metadata."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from veilsearch.client.files.cells import BIT_STRING, BITS, is_number, name_key
 from veilsearch.client.files.dataset import Dataset, Kind
 from veilsearch.client.files.roles import DISTINCT_ROWS, Choice, Roles, assign_roles, refuse_hidden_ids
-from veilsearch.client.files.table import Table
+from veilsearch.client.files.table import FILL_OR_SKIP, Table
 from veilsearch.client.wording import counted, listed
 
 Objects = NDArray[Any] | list[Any]
@@ -18,11 +19,15 @@ Objects = NDArray[Any] | list[Any]
 _ITEM_NAME = re.compile(r"item\d+")
 
 
-def table_dataset(table: Table, kinds: Sequence[Kind], choice: Choice, *, is_binary: bool) -> Dataset:
-    """`is_binary` says that the metric takes vectors only as bits."""
+def table_dataset(table: Table, kinds: Sequence[Kind], choice: Choice, metric: str) -> Dataset:
     roles = assign_roles(table, choice)
     names = roles.object
     is_text = kinds == ("text",) or (names == ["text"] and "text" in kinds)
+    if metric == "bits" and len(names) == 1:
+        table.spell_in_hex(names[0])
+    kept = None
+    if choice.skip_incomplete and len(table) and "set" not in kinds:
+        kept = _skip_incomplete(table, names, is_text=len(names) == 1 and "text" in kinds)
     lists = table.nested(names[0], list) if len(names) == 1 and not is_text else None
     if not len(table):
         kind, objects = kinds[0], _no_objects(kinds[0], len(names))
@@ -31,7 +36,7 @@ def table_dataset(table: Table, kinds: Sequence[Kind], choice: Choice, *, is_bin
     else:
         if not roles.is_chosen and not is_text:
             refuse_hidden_ids(table, names)
-        kind, objects = _from_cells(table, roles, kinds, is_binary)
+        kind, objects = _from_cells(table, roles, kinds, is_binary=metric == "jaccard")
 
     notes = [table.summary]
     notes += ["read as categories"] if kind == "categories" else []
@@ -47,31 +52,47 @@ def table_dataset(table: Table, kinds: Sequence[Kind], choice: Choice, *, is_bin
         kind,
         ", ".join(notes),
         ids=table_ids(table, roles.id) if roles.id else None,
-        metadata=table_metadata(table, roles.metadata, roles.packed_metadata),
+        metadata=table_metadata(table, roles.metadata, roles.packed_metadata, choice.text_columns),
         columns=names if is_named and names else None,
         ignored=roles.ignored,
+        kept=kept,
     )
 
 
 def table_ids(table: Table, name: str) -> list[str]:
     ids = table.text(name)
-    for row, id_ in enumerate(ids):
-        # An empty id is a real one only where a typed format or an export spells it out.
-        if not id_ and table.values(name)[row] is None:
-            raise table.error(f"the id in column {name!r} is empty. Fill it in, or delete the row", row)
+    if "" in ids and (empty := table.empty(name)).any():
+        raise table.error(
+            f"the id in column {name!r} is empty. Fill it in, or delete the row", int(empty.argmax())
+        )
     return ids
 
 
-def table_metadata(table: Table, names: list[str], packed: str | None) -> list[dict[str, Any]] | None:
+def table_metadata(
+    table: Table, names: list[str], packed: str | None, text_columns: Sequence[str]
+) -> list[dict[str, Any]] | None:
     """One JSON object a row. An empty cell gives no key."""
     if not names and not packed:
         return None
     metadata = (table.nested(packed, dict) if packed else None) or [{} for _ in range(len(table))]
+    as_text = set(map(name_key, text_columns))
     for name in names:
-        for fields, value in zip(metadata, table.values(name), strict=True):
+        for fields, value in zip(
+            metadata, table.values(name, as_text=name_key(name) in as_text), strict=True
+        ):
             if value is not None:
                 fields[name] = value
     return metadata
+
+
+def _skip_incomplete(table: Table, names: list[str], *, is_text: bool) -> NDArray[np.bool_]:
+    """Leave out the rows that lack a part of the object, and return which were kept."""
+    kept: NDArray[np.bool_] = ~np.any(list(map(table.empty if is_text else table.missing, names)), axis=0)
+    if not kept.any():
+        raise table.source.error("every row is incomplete. Leave out the empty columns with --columns")
+    table.notes.append(f"{counted(len(table) - int(kept.sum()), 'incomplete row')} left out")
+    table.keep(kept)
+    return kept
 
 
 def _no_objects(kind: Kind, width: int) -> Objects:
@@ -79,12 +100,13 @@ def _no_objects(kind: Kind, width: int) -> Objects:
 
 
 def _from_cells(table: Table, roles: Roles, kinds: Sequence[Kind], is_binary: bool) -> tuple[Kind, Objects]:
+    """`is_binary` says that the metric takes vectors only as bits."""
     names = roles.object
     if len(names) == 1 and "text" in kinds:
         return "text", _strings(table, names[0])
     if "vector" in kinds and is_binary and (bits := _bits(table, names)) is not None:
         return "vector", bits
-    if kinds == ("vector",):
+    if "vector" in kinds and "categories" not in kinds:
         if not roles.is_chosen:
             _refuse_text_columns(table, names)
         return "vector", table.numbers(names)
@@ -146,10 +168,8 @@ def _bits(table: Table, names: list[str]) -> NDArray[np.uint8] | None:
 
 def _strings(table: Table, name: str) -> list[str]:
     strings = table.text(name)
-    if "" in strings:
-        for row, value in enumerate(table.values(name)):
-            if value is None:
-                raise table.error(f"column {name!r} is empty. Fill it in, or delete the row", row)
+    if "" in strings and (empty := table.empty(name)).any():
+        raise table.error(f"column {name!r} is empty. {FILL_OR_SKIP}", int(empty.argmax()))
     return strings
 
 
@@ -194,6 +214,13 @@ def _refuse_ragged(table: Table, name: str, objects: list[Any]) -> None:
 
 def _from_lists(table: Table, name: str, lists: list[Any], kinds: Sequence[Kind]) -> tuple[Kind, Objects]:
     kind = _kind_of_lists(name, lists, kinds)
+    for row, items in enumerate(lists) if "vector" in kinds and "set" not in kinds else ():
+        if isinstance(items, list) and "..." in items and len(set(map(type, items))) > 1:
+            raise table.error(
+                f"column {name!r} holds an array that was printed with its middle left out. Save the arrays "
+                "again as lists (.tolist()), or as Parquet or .npy",
+                row,
+            )
     if kind == "set":
         sets = [items.tolist() if isinstance(items, np.ndarray) else items for items in lists]
         for row, items in enumerate(sets):
@@ -205,14 +232,15 @@ def _from_lists(table: Table, name: str, lists: list[Any], kinds: Sequence[Kind]
         return kind, [list(map(str, items)) for items in lists]
     for row, items in enumerate(lists):
         if not _is_vector(items):
-            raise table.error(f"column {name!r} holds something other than finite numbers", row)
+            fix = FILL_OR_SKIP if table.missing(name)[row] else "Correct it, or delete the row"
+            raise table.error(f"column {name!r} holds something other than finite numbers. {fix}", row)
     return kind, np.array(lists)
 
 
 def _is_vector(items: Any) -> bool:
     if isinstance(items, np.ndarray):
         return not np.ma.is_masked(items) and bool(np.isfinite(items).all())
-    return set(map(type, items)) <= {int, float, bool}
+    return set(map(type, items)) <= {int, float, bool} and all(abs(item) < math.inf for item in items)
 
 
 def _kind_of_lists(name: str, lists: list[Any], kinds: Sequence[Kind]) -> Kind:

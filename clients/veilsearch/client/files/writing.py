@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from veilsearch.client.errors import InvalidInput
-from veilsearch.client.files.cells import guard
+from veilsearch.client.files.cells import CELL_BREAK, guard
 from veilsearch.client.files.source import StrPath
 
 Cell = str | int | float | bool | None
@@ -57,15 +57,20 @@ def replacing(path: StrPath) -> Iterator[Path]:
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[Any]], *, exact: bool = False) -> None:
-    """With `exact`, all text is quoted, which keeps its outer spaces."""
+    """Text is quoted in a row that another separator would split. With `exact` it always is, which keeps
+    its outer spaces.
+    """
     with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC if exact else csv.QUOTE_MINIMAL)
+        plain, quoting = csv.writer(file), csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
 
         def written(value: Any) -> Cell:
             cell = value if type(value) is str else _cell(value)
             return guard(cell) if isinstance(cell, str) else cell
 
-        writer.writerows([cell if type(cell) in _NUMBERS else written(cell) for cell in row] for row in rows)
+        for row in rows:
+            cells = [cell if type(cell) in _NUMBERS else written(cell) for cell in row]
+            needs_quotes = exact or any(isinstance(cell, str) and CELL_BREAK.search(cell) for cell in cells)
+            (quoting if needs_quotes else plain).writerow(cells)
 
 
 def write_xlsx(path: Path, rows: Iterable[Sequence[Any]], *, exact: bool = False) -> None:
