@@ -317,3 +317,70 @@ def test_under_oblivious_add_takes_the_rounds_of_a_query(monkeypatch):
     assert calls_of("add", "o", "one.csv") == query
     assert calls_of("add", "o", "one.csv", *settings) == query
     assert calls_of("delete", "o", "new") == query
+
+
+def where(name, condition):
+    return [record["id"] for record in lines(run("get", name, "--json", "--where", json.dumps(condition)))]
+
+
+@pytest.mark.parametrize("mark", ["NA", "?"])
+def test_a_missing_number_gives_no_key(mark):
+    Path("ages.csv").write_text(f"id,x,age\na,1,40\nb,2,{mark}\nc,3,9\n")
+    run("add", "p", "ages.csv", "--metric", "l1", "--metadata-columns", "age")
+    assert where("p", {"age": {"$gte": 18}}) == ["a"]
+    assert where("p", {"age": {"$exists": False}}) == ["b"]
+
+
+@pytest.mark.parametrize("scheme", [[], ["--scheme", "oblivious", "--option", "filters=true"]])
+@pytest.mark.parametrize("files", [("plain.csv", "codes.csv"), ("codes.csv", "plain.csv")])
+def test_a_key_keeps_one_type_across_files(files, scheme):
+    Path("plain.csv").write_text("id,x,zip\na,1,90210\n")
+    Path("codes.csv").write_text("id,x,zip\nb,2,90210\nc,3,02134\n")
+    first, second = (["add", "z", file, "--metric", "l2", "--metadata-columns", "zip"] for file in files)
+    run(*first, *scheme)
+    stored = where("z", {})
+    with pytest.raises(InvalidInput, match=r"'zip' holds .* in this file and .* --text-columns zip"):
+        run(*second)
+    assert where("z", {}) == stored
+    run(*second, "--text-columns", "zip")
+    assert where("z", {"zip": "90210"}) == ["a", "b"]
+
+
+def test_a_file_may_change_the_type_of_the_records_that_it_replaces():
+    Path("points.csv").write_text("id,x,y,site\n001,0,0,1\n002,1,0,2\n003,5,5,3\n")
+    run("add", "c", "points.csv", "--metadata-columns", "site")
+    assert where("c", {"site": 2}) == ["002"]
+
+
+def test_skipped_queries_keep_the_others_row_numbers():
+    Path("q.csv").write_text("x,y\n0,\n5,5\n")
+    [line] = lines(run("query", "c", "--file", "q.csv", "--skip-incomplete", "--json"))
+    assert (line["query"], line["hits"][0]["id"]) == (1, "003")
+
+
+def test_a_named_column_of_sequences_under_hamming():
+    Path("s.csv").write_text("id,sequence\na,ACGT\n")
+    run("add", "s", "s.csv", "--metric", "hamming")
+    assert "holds 1" in run("add", "s", "s.csv")
+    assert lines(run("query", "s", "--text", "ACGA", "--json"))[0]["hits"][0]["distance"] == 1
+
+
+def test_a_folder_of_parquet_files_and_a_named_sheet():
+    Path("parts").mkdir()
+    run("export", "c", "parts/0.parquet")
+    assert "holds 3" in run("add", "p", "parts", "--metric", "l1")
+    run("export", "c", "c.xlsx")
+    assert "holds 3" in run("add", "p", "c.xlsx", "--sheet-name", "sheet1")
+
+
+@pytest.mark.parametrize("export", ["out.jsonl", "out.csv", "out.parquet", "out.xlsx"])
+@pytest.mark.parametrize("file", ["hashes.csv", "hashes.npy"])
+def test_hashes_under_bits(file, export):
+    Path("hashes.csv").write_text("id,hash\n0,ff00\n1,0101\n")
+    np.save("hashes.npy", np.uint8([[255, 0], [1, 1]]))
+    run("add", "h", file, "--metric", "bits")
+    run("export", "h", export)
+    run("add", "copy", export, "--metric", "bits")
+    for name, query in (("h", ["--vector", "0,0"]), ("copy", ["--text", "0000"])):
+        hits = lines(run("query", name, *query, "--json"))[0]["hits"]
+        assert [(hit["id"], hit["distance"]) for hit in hits] == [("1", 2), ("0", 8)]

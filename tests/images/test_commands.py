@@ -8,8 +8,10 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
+from veilsearch.cli import pictures
 from veilsearch.cli.main import app
 from veilsearch.client import AlreadyExists, Client, InvalidInput
+from veilsearch.client.link.remote import RemoteTransport
 
 
 def run(*words):
@@ -69,6 +71,44 @@ def test_saving_the_hits_of_a_record(flags):
     run("add", "c", "photos", *flags)
     run("query", "c", "--id", "b/3.jpg", "-k", 1, "--save", "out", "--sheet", "sheet.png")
     assert Path("out/1-copy.jpg").read_bytes() == Path("photos/copy.jpg").read_bytes()
+
+
+@pytest.fixture
+def fetches(monkeypatch):
+    """The addresses in each request for payloads."""
+    requests, send = [], RemoteTransport.get_blobs
+
+    def tapped(transport, request):
+        requests.append([span.address for span in request.ranges])
+        return send(transport, request)
+
+    monkeypatch.setattr(RemoteTransport, "get_blobs", tapped)
+    return requests
+
+
+@pytest.mark.parametrize(
+    ("words", "count"),
+    [
+        (["query", "c", "--id", "a/0.jpg", "-k", 7, "--save", "out", "--sheet", "sheet.png"], 8),
+        (["query", "c", "--file", "photos/a", "-k", 12, "--save", "out"], 12),
+        (["export", "c", "all.jsonl", "--payloads", "out"], 12),
+        (["add", "c", "photos"], 12),
+    ],
+)
+def test_payloads_are_fetched_at_once_in_address_order(fetches, words, count):
+    run("add", "c", "photos")
+    run(*words)
+    [addresses] = fetches
+    assert addresses == sorted(set(addresses))
+    assert len(addresses) == count
+
+
+def test_stored_images_are_compared_in_batches_that_ignore_folders(monkeypatch):
+    monkeypatch.setattr(pictures, "COMPARED_BYTES", 10)
+    batches = list(pictures._shuffled_batches({f"{n // 100}/{n:04}": 1 for n in range(1005)}))
+    assert sorted(map(len, batches)) == [5] + [10] * 100
+    folders = np.array([int(id.partition("/")[0]) for batch in batches for id in batch])
+    assert np.mean(folders[1:] == folders[:-1]) < 0.17  # chance is 0.1, give or take 0.01
 
 
 def test_ids_stay_inside_the_folder(services, key, tmp_path):

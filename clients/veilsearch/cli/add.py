@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from veilsearch.cli import pictures
-from veilsearch.cli.options import Connection, FileFlags, Name, SchemeFlags, parse_json
+from veilsearch.cli.metadata_types import keep_one_type
+from veilsearch.cli.options import Connection, FileFlags, Name, SchemeFlags, comma_separated, parse_json
 from veilsearch.cli.terminal import printable, progress_bar
 from veilsearch.client.errors import InvalidInput, NotFound
 from veilsearch.client.wording import counted, listed
@@ -78,6 +79,8 @@ def add(
             )
         if existing and data.kind == "image" and not overwrite:
             pictures.refuse_namesakes(collection, existing, data)
+        if existing:
+            keep_one_type(collection, existing, data, comma_separated(flags.text_columns) or ())
         try:
             with progress_bar() as progress:
                 ids = collection.upsert(

@@ -124,6 +124,9 @@ class FileFlags:
         str | None, Option(metavar="A,B,C", help="The object's columns; FIRST:LAST is a run of them.")
     ] = None
     metadata_columns: Annotated[str | None, Option(metavar="A,B,C", help="Columns kept as metadata.")] = None
+    text_columns: Annotated[
+        str | None, Option(metavar="A,B,C", help="Metadata that stays text, even if it is digits.")
+    ] = None
     ids_file: Annotated[Path | None, Option(metavar="FILE", help="Ids, matched by row.")] = None
     metadata_file: Annotated[Path | None, Option(metavar="FILE", help="Metadata, matched by row.")] = None
     encoding: Annotated[str | None, Option(metavar="NAME", help="The text's encoding, if not UTF-8.")] = None
@@ -131,6 +134,12 @@ class FileFlags:
         bool | None,
         Option("--header/--no-header", help="Whether the first row is one, if the file does not show it."),
     ] = None
+    sheet_name: Annotated[
+        str | None, Option(metavar="NAME", help="A workbook's sheet, if it has several.")
+    ] = None
+    skip_incomplete: Annotated[
+        bool, Option("--skip-incomplete", help="Leave out, and count, rows that lack a part of the object.")
+    ] = False
 
     def read(self, file: Path, metric: str, like: "Info | None" = None) -> "Dataset":
         """With `like`, the file is read as that collection's first file was."""
@@ -148,6 +157,9 @@ class FileFlags:
             kind=KINDS.get(like.form) if like else None,
             encoding=self.encoding,
             header=self.header,
+            sheet_name=self.sheet_name,
+            text_columns=comma_separated(self.text_columns),
+            skip_incomplete=self.skip_incomplete,
         )
         note(f"{file.name}: {dataset.summary}")
         return dataset

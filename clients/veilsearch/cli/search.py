@@ -63,7 +63,8 @@ def query(
             import_module("scipy.spatial")  # now, or it would count in the time that is reported
         if file is not None:
             queries = pictures.read(flags, file, info.metric, info, info.extractor)
-            labels, objects = queries.ids or range(len(queries)), queries.objects
+            rows = range(len(queries)) if queries.kept is None else queries.kept.nonzero()[0].tolist()
+            labels, objects = queries.ids or rows, queries.objects
             results = collection.query_many(objects, **goal)
         elif id is not None:
             [id] = stored_ids(collection, [id])
@@ -79,9 +80,11 @@ def query(
                 raise InvalidInput("no hit has an image or another payload, for --save or --sheet to write")
             from veilsearch.client.images import matches
 
+            wanted = {hit.id for result in results for hit in result}
             if id is not None:  # that record is among the hits of its own object
                 objects, goal["k"] = [collection.get([id])[id].object], len(results[0]) + 1
-            open_payload = matches.payload_opener(collection, objects, **goal)
+                wanted.update([id] if sheet else [])
+            open_payload = matches.payload_opener(collection, sorted(wanted), objects, **goal)
             if sheet:
                 shown = [item if isinstance(item, Path) else id for item in objects[: len(labels)]]
                 captioned = list(zip(map(str, labels), shown, strict=True))

@@ -1,7 +1,8 @@
 """Writes a search's images out: as the files that were stored, or side by side on a contact sheet."""
 
 import io
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -21,14 +22,22 @@ HITS_PER_ROW, MOST_TILES = 5, 1000
 SHEET_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 
 
-def payload_opener(collection: "Collection", queries: Iterable[Any], **goal: Any) -> Opener:
-    """Under anonymity no payload may be fetched alone, so each query fetches those of all its candidates."""
-    if not collection.info(refresh=False).options.get("anonymity"):
-        return collection.open_payload
-    files = {hit.id: file for query in queries for hit, file in collection.query_payloads(query, **goal)}
+def payload_opener(
+    collection: "Collection", ids: Sequence[str], queries: Iterable[Any], **goal: Any
+) -> Opener:
+    """Opens the payloads of `ids`. They are fetched together, so that no order shows the ranking.
+
+    Under anonymity no payload may be chosen, so each query fetches those of all its candidates.
+    """
+
+    @cache
+    def files() -> Mapping[str, bytes | None]:
+        if not collection.info(refresh=False).options.get("anonymity"):
+            return collection.get_payloads(ids)
+        return {hit.id: file for query in queries for hit, file in collection.query_payloads(query, **goal)}
 
     def open_payload(id: str) -> BinaryIO:
-        if (file := files.get(id)) is None:
+        if (file := files().get(id)) is None:
             raise NotFound(f"the payload of {id!r} is gone; query again")
         return io.BytesIO(file)
 
