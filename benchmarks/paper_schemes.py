@@ -17,7 +17,7 @@ import numpy as np
 from datasets import FILES, held_out
 from reporting import seconds, table
 from veilsearch.client import Client, Key
-from veilsearch.client.link.driver import Driver
+from veilsearch.client.transport.driver import Driver
 from veilsearch.services import Services, index
 from veilsearch.services.storage import open_storage
 from veilsearch.simulator import Link, Proxy

@@ -1,4 +1,4 @@
-"""Resident memory while a large payload passes, and each stated limit's refusal under a memory cap.
+"""LoadedCodes memory while a large payload passes, and each stated limit's refusal under a memory cap.
 
     python benchmarks/resources.py [--payload-mib 1024] [--scaled]
 

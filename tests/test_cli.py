@@ -294,7 +294,7 @@ def test_decomposed_text_is_found_by_the_same_bytes(file, metric):
 
 
 def test_under_oblivious_add_takes_the_rounds_of_a_query(monkeypatch):
-    from veilsearch.client.link.remote import RemoteTransport
+    from veilsearch.client.transport.remote import RemoteTransport
 
     def calls_of(*words):
         calls = []

@@ -68,7 +68,7 @@ def test_one_change_writes_few_pages(key, tmp_path, count):
     with Client(tmp_path / "vault", key) as client:
         collection = client.create_collection("c", "l1")
         collection.upsert(None, rows := clustered(count, 1))
-        pivots = collection._session.read(lambda view: view.run(Tree(view.snapshot).top()).pivots)
+        pivots = collection._engine.run(lambda view: view.run(Tree(view.snapshot).top()).pivots)
         ordinary = [row for row in range(70) if not (pivots == rows[row]).all(axis=1).any()]
         totals = [stored_pages(tmp_path / "vault")]
         for row, point in zip(ordinary, clustered(30, 2), strict=False):

@@ -10,11 +10,11 @@ from formats.make import PASSPHRASE, vector
 from oracle import assert_same_up_to_rounding, ranked
 from registry import VECTOR_SCHEMES
 from veilsearch.client import Client, Graph, Key, Metric, Signature
-from veilsearch.client.reading import Reader
+from veilsearch.client.crypto.sealing import PageCipher
+from veilsearch.client.engines.paged.reader import PagedReader
 from veilsearch.client.schemes import anchors
 from veilsearch.client.schemes.ehi.tree import Tree
-from veilsearch.client.schemes.sketch.resident import Resident
-from veilsearch.client.sealing import PageCipher
+from veilsearch.client.schemes.sketch.loaded import LoadedCodes
 from veilsearch.client.store.slot import Slot
 
 ROWS = np.random.default_rng(0).normal(size=(1200, 4))
@@ -67,10 +67,10 @@ def kept(collection):
         if snapshot.state.scheme == "ehi":
             objects = view.run(Tree(snapshot).top()).pivots
         else:
-            objects = view.run(anchors.load(snapshot, Reader(view).scheme.root.anchors))
+            objects = view.run(anchors.load(snapshot, PagedReader(view).scheme.root.anchors))
         return list(map(snapshot.space.form.export, objects))
 
-    return collection._session.read(read)
+    return collection._engine.run(read)
 
 
 def delete(collection, n):
@@ -187,9 +187,9 @@ def test_an_outlier_that_a_sketch_has_learnt_goes_with_its_record(vault):
         """The share of the outlier's square that its code loses."""
 
         def read(view):
-            return view.run(Resident.load(view.snapshot, Reader(view).scheme._root))[0].model
+            return view.run(LoadedCodes.load(view.snapshot, PagedReader(view).scheme._root))[0].model
 
-        return collection._session.read(read).code(rows[:1]).errors[0] / np.square(rows[0]).sum()
+        return collection._engine.run(read).code(rows[:1]).errors[0] / np.square(rows[0]).sum()
 
     while error() > 1e-2:  # training holds a third of the records out
         assert vault.builds < 20

@@ -8,9 +8,9 @@ import pytest
 
 from oracle import needs_data, real
 from veilsearch.client import Client, IntegrityError, InvalidInput, Metric
+from veilsearch.client.engines.paged.reader import PagedReader
 from veilsearch.client.metrics import infer_layout, open_space
 from veilsearch.client.metrics.forms import boxed
-from veilsearch.client.reading import Reader
 from veilsearch.client.schemes.fdh.displacing import MOVES, displaced
 
 POINTS = np.random.default_rng(0).normal(size=(3300, 6))
@@ -36,12 +36,12 @@ def hash_and_keys(collection):
     """The hash, and each id's key as the server holds it."""
 
     def read(view):
-        scheme = Reader(view).scheme
+        scheme = PagedReader(view).scheme
         places = list(view.run(scheme.locate(None)))
         ids, rows = view.run(scheme.table.read(places)).records().ids, view.run(scheme.table.rows(places))
         return view.run(scheme._hash()), {id: row.key for id, row in zip(ids, rows, strict=True)}
 
-    return collection._session.read(read)
+    return collection._engine.run(read)
 
 
 @pytest.mark.parametrize("options", [{}, {"bits": "balls", "anchors": 100}, {"gap_order": 1}], ids=str)

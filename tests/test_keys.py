@@ -15,9 +15,9 @@ from veilsearch.client import (
     NotFound,
     PermissionDenied,
     VeilsearchError,
-    sealing,
 )
-from veilsearch.client.sealing import Kind, PageCipher
+from veilsearch.client.crypto import sealing
+from veilsearch.client.crypto.sealing import Kind, PageCipher
 
 
 def test_a_key_file_is_private_and_never_overwritten(key, tmp_path):

@@ -22,8 +22,8 @@ from veilsearch.client import (
     Unavailable,
     VeilsearchError,
 )
-from veilsearch.client.link.health import check
-from veilsearch.client.link.transport import Interrupted
+from veilsearch.client.transport.base import Interrupted
+from veilsearch.client.transport.health import check
 from veilsearch.services.errors import REFUSED
 from veilsearch.services.launcher import free_ports
 from veilsearch.simulator import Link
@@ -78,7 +78,7 @@ def test_queries_and_payloads_survive_cuts(proxy, far):
 
 @pytest.mark.parametrize("overtaken", [False, True])
 def test_a_write_whose_reply_is_lost_is_applied_once(proxy, far, client, monkeypatch, overtaken):
-    direct, transport = client.collection("c"), far._session.slot.driver._transport
+    direct, transport = client.collection("c"), far._engine.slot.driver._transport
     write, losing = transport.write, threading.Event()
 
     def write_unheard(requests):

@@ -9,7 +9,7 @@ import pytest
 
 from oracle import DISTANCES, needs_data, pairs, ranked, real
 from veilsearch.client import Client, IntegrityError, InvalidInput, Metric
-from veilsearch.client.reading import Reader
+from veilsearch.client.engines.paged.reader import PagedReader
 from veilsearch.client.schemes import anchors
 
 DRAWS = {
@@ -24,7 +24,7 @@ def stored(collection):
     """δ, the anchors, and each record's object with its cell."""
 
     def read(view):
-        scheme, export = Reader(view).scheme, view.snapshot.space.form.export
+        scheme, export = PagedReader(view).scheme, view.snapshot.space.form.export
         directory = scheme.directory
         chosen, cells = (
             view.run(anchors.load(view.snapshot, directory.root.anchors)),
@@ -37,7 +37,7 @@ def stored(collection):
         ]
         return directory.root.gap, list(map(export, chosen)), objects
 
-    return collection._session.read(read)
+    return collection._engine.run(read)
 
 
 @pytest.mark.parametrize(

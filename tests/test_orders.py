@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from veilsearch.client import Client, NotFound, Signature
-from veilsearch.client.link.driver import Driver
-from veilsearch.client.reading import Reader
+from veilsearch.client.engines.paged.reader import PagedReader
+from veilsearch.client.transport.driver import Driver
 from veilsearch.v1.chain import address_of, split_addresses
 from veilsearch.v1.index_pb2 import Rows
 
@@ -69,7 +69,7 @@ class Trace:
 def trace(monkeypatch):
     """Parts are made small, so that a small collection takes as many as a large one."""
     for name, value in {
-        "store.session.UPLOAD_BYTES": 2000,
+        "store.view.UPLOAD_BYTES": 2000,
         "store.table.ROWS_PER_STEP": 8,
         "schemes.ehi.writer.VALUES_PER_BATCH": 4096,
         "schemes.brute.PAGE_BYTES": 400,
@@ -96,7 +96,7 @@ def page_classes(collection):
     """The class of the first record of each record page, by address."""
 
     def read(view):
-        reader = Reader(view)
+        reader = PagedReader(view)
         addresses = view.run(reader.scheme.locate(None))
         return {
             addresses[place]: page.metadata[0]
@@ -104,7 +104,7 @@ def page_classes(collection):
             for place, page in zip(places, shelf.by_page(), strict=True)
         }
 
-    return collection._session.read(read)
+    return collection._engine.run(read)
 
 
 def too_alike(name, orders, classes):

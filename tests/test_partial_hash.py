@@ -9,8 +9,8 @@ import pytest
 
 from oracle import DATA, needs_data, pairs, ranked
 from veilsearch.client import Client, IntegrityError, InvalidInput, PermissionDenied
-from veilsearch.client.link.driver import Driver
 from veilsearch.client.schemes.partial_hash.scheme import PartialHash
+from veilsearch.client.transport.driver import Driver
 
 WIDTH = 64
 

@@ -5,9 +5,9 @@ import pytest
 
 from oracle import pairs, ranked
 from veilsearch.client import Client
-from veilsearch.client.link.meter import LinkTimes, Prices
 from veilsearch.client.schemes.ehi import writer
 from veilsearch.client.schemes.ehi.tree import Tree
+from veilsearch.client.transport.meter import LinkTimes, Prices
 from veilsearch.simulator import PROFILES
 
 MODELLED = {name: Prices(link.rtt_ms / 1e3, 8e-6 / link.down_mbit) for name, link in PROFILES.items()}
@@ -88,7 +88,7 @@ def test_a_cold_query_takes_at_most_six_rounds(
     monkeypatch.setattr(writer, "ROOT_ENTRIES", root_entries)
     queries, records = np.split(clustered(np.random.default_rng(4), 5008), [8])
     warm = stored(owner, records)
-    assert warm._session.read(lambda view: Tree(view.snapshot).root.level) == levels
+    assert warm._engine.run(lambda view: Tree(view.snapshot).root.level) == levels
     link(name)
     for number, query in enumerate(queries):
         k = (1, 10)[number % 2]

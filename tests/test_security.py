@@ -13,8 +13,9 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from registry import VECTOR_SCHEMES
-from veilsearch.client import Client, IntegrityError, InvalidInput, sealing
-from veilsearch.client.sealing import Kind, PageCipher
+from veilsearch.client import Client, IntegrityError, InvalidInput
+from veilsearch.client.crypto import sealing
+from veilsearch.client.crypto.sealing import Kind, PageCipher
 from veilsearch.services import Services
 from veilsearch.services.launcher import free_ports
 from veilsearch.v1 import chain

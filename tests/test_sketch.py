@@ -12,10 +12,10 @@ import pytest
 
 from oracle import DATA, DISTANCES, assert_same_up_to_rounding, needs_data, ranked
 from veilsearch.client import AsyncClient, Client, IntegrityError, InvalidInput
+from veilsearch.client.crypto.sealing import Kind, PageCipher
 from veilsearch.client.schemes.sketch import filtering
 from veilsearch.client.schemes.sketch.layout import decode_documents
 from veilsearch.client.schemes.sketch.model import Model, train
-from veilsearch.client.sealing import Kind, PageCipher
 
 
 def clustered(count, width=48, seed=0, centres_seed=0):

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from veilsearch.client import Client, IntegrityError, InvalidInput
-from veilsearch.client.link.meter import Meter
 from veilsearch.client.metrics import Layout
 from veilsearch.client.metrics.forms import boxed
 from veilsearch.client.store.records import Records
-from veilsearch.client.store.slot import Moved
+from veilsearch.client.store.slot import HeadChanged
 from veilsearch.client.store.steps import look_up, together
-from veilsearch.client.store.table import NewRow, Table, TableRoot
+from veilsearch.client.store.table import NewRow, RowTable, TableRoot
+from veilsearch.client.transport.meter import Meter
 from veilsearch.services import tables
 from veilsearch.v1.index_pb2 import Lookup, Row
 
@@ -24,14 +24,14 @@ TAGS = [os.urandom(16) for _ in range(12)]
 
 def table_of(view):
     index = view.snapshot.state.index
-    return Table(view.snapshot, msgspec.msgpack.decode(index, type=TableRoot) if index else TableRoot())
+    return RowTable(view.snapshot, msgspec.msgpack.decode(index, type=TableRoot) if index else TableRoot())
 
 
 class Stored:
     """A bare table, and what it should hold. A row's one record is named after its key."""
 
     def __init__(self, client):
-        self.session = client.create_collection("rows", metric="l1", scheme="brute")._session
+        self.engine = client.create_collection("rows", metric="l1", scheme="brute")._engine
         self.rows = {}
         self.rng = np.random.default_rng(0)
 
@@ -51,7 +51,7 @@ class Stored:
             state.index = msgspec.msgpack.encode(root)
             return places
 
-        places = self.session.write(draft)
+        places = self.engine.transact(draft)
         kept = {} if rebuilt else {place: row for place, row in self.rows.items() if place not in removed}
         self.rows = dict(sorted((kept | dict(zip(places, rows, strict=True))).items()))
 
@@ -59,7 +59,7 @@ class Stored:
         return [self.rng.bytes(11) for _ in range(count)]
 
     def run(self, steps, meter=None):
-        return self.session.read(lambda view: view.run(steps(table_of(view))), meter)
+        return self.engine.run(lambda view: view.run(steps(table_of(view))), meter)
 
     def under(self, tag):
         return [place for place, row in self.rows.items() if tag in (row.tags[:16], row.tags[16:])]
@@ -85,7 +85,7 @@ def local(tmp_path, key):
             [file] = (tmp_path / "vault").rglob("index.sqlite")
             with closing(sqlite3.connect(file)) as db, db:
                 rows = db.execute(statement, values).fetchall()
-            tables.cache.forget(stored.session.slot.address)
+            tables.cache.forget(stored.engine.slot.address)
             return rows
 
         stored.sql = sql
@@ -142,27 +142,27 @@ def test_many_lookups_and_their_pages_take_one_round(stored):
 
 
 def test_hidden_bits_are_not_sent(local):
-    [asked] = local.session.read(
+    [asked] = local.engine.run(
         lambda view: next(table_of(view).within(b"\xff" * 11, [bytes(10) + b"\x0f"], 0, 1))
     )
     assert Lookup.FromString(asked).masked.key == bytes(10) + b"\x0f"
 
 
 def test_an_old_version_sees_its_own_rows_until_they_are_erased(local):
-    view = local.session.read(lambda view: view)
+    view = local.engine.run(lambda view: view)
     before = local.under(TAGS[0])
     local.write(local.bits(10), before)
     assert local.run(lambda table: table.in_cells(TAGS[:1])) == {TAGS[0]: local.under(TAGS[0])}
     assert view.run(table_of(view).in_cells(TAGS[:1])) == {TAGS[0]: before}
     local.write(keys := local.bits(3), rebuilt=True)
     assert sorted(local.sql("SELECT key FROM rows")) == sorted((key,) for key in keys)
-    with pytest.raises(Moved):
+    with pytest.raises(HeadChanged):
         view.run(table_of(view).in_cells(TAGS[:1]))
 
 
 def test_a_missing_row_or_cell_is_rejected(local):
     local.sql("DELETE FROM rows WHERE number = ?", local.under(TAGS[0])[0])
-    for steps in (lambda table: table.in_cells(TAGS[:1]), Table.audit):
+    for steps in (lambda table: table.in_cells(TAGS[:1]), RowTable.audit):
         with pytest.raises(IntegrityError):
             local.run(steps)
     local.sql("DELETE FROM rows")
@@ -214,7 +214,7 @@ def test_a_malformed_row_is_refused(local):
         transaction.draft.rows.append(Row(address=bytes(16)))
 
     with pytest.raises(InvalidInput, match="does not add"):
-        local.session.write(draft)
+        local.engine.transact(draft)
     with pytest.raises(InvalidInput, match="one length"):
         local.write([b"a", b"bb"])
-    local.run(Table.audit)
+    local.run(RowTable.audit)

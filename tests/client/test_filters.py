@@ -7,8 +7,9 @@ import pyarrow as pa
 import pytest
 
 from registry import ALL_VECTOR_SCHEMES
-from veilsearch.client import InvalidInput, documents
-from veilsearch.client.filters import parse_filter
+from veilsearch.client import InvalidInput
+from veilsearch.client.inputs import json_values
+from veilsearch.client.inputs.filters import parse_filter
 
 RECORDS = {
     "a": {"n": 1, "site": "north", "tags": ["x", 1], "day": "2026-03-01"},
@@ -182,7 +183,7 @@ def test_dates_in_any_form_compare_as_their_moments_do():
         stored, asked, name = draw(moments), draw(moments), draw(["eq", "ne", "gt", "gte", "lt", "lte"])
         matches = parse_filter({"at": {f"${name}": spelt(asked)}}).matcher()
         expected = getattr(stored, f"__{name.replace('te', 'e')}__")(asked)
-        assert matches(documents.encode({"at": spelt(stored)}, "the metadata")) is expected
+        assert matches(json_values.encode({"at": spelt(stored)}, "the metadata")) is expected
 
 
 @pytest.mark.parametrize("table", [pd.DataFrame, pa.table])

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from veilsearch.client import AsyncClient, Client, PermissionDenied, VeilsearchError
-from veilsearch.client.link.driver import Driver
 from veilsearch.client.store.payloads import Reference
+from veilsearch.client.transport.driver import Driver
 
 CLASSES, EACH = 10, 30
 
@@ -45,14 +45,14 @@ def sorted_by_class(client, trace):
 
 def classes_by_address(collection):
     def read(view):
-        parts = collection._reader(view).select(None, None)
+        parts = collection._engine.reader(view).select(None, None)
         return {
             Reference.decode(pinned).address: int(id) // EACH
             for part in parts
             for id, pinned in zip(part.ids, part.payloads, strict=True)
         }
 
-    return collection._session.read(read)
+    return collection._engine.run(read)
 
 
 def share_of_like_neighbours(calls, classes):

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from veilsearch.cli import pictures
 from veilsearch.cli.main import app
 from veilsearch.client import AlreadyExists, Client, InvalidInput
-from veilsearch.client.link.remote import RemoteTransport
+from veilsearch.client.transport.remote import RemoteTransport
 
 
 def run(*words):

@@ -14,9 +14,9 @@ import ot
 import pytest
 
 from veilsearch.client import Client, IntegrityError, InvalidInput, Key, Unavailable
-from veilsearch.client.link.meter import Meter
 from veilsearch.client.metrics.disguises import DISGUISES, AffineDisguise, TransportDisguise
 from veilsearch.client.metrics.emd import Transport
+from veilsearch.client.transport.meter import Meter
 from veilsearch.services import Services, solving
 from veilsearch.v1.solver_pb2 import Problem, Solution, SolveReply, SolveRequest
 from veilsearch.v1.solver_pb2_grpc import LPSolverServiceServicer, add_LPSolverServiceServicer_to_server

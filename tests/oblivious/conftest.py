@@ -33,9 +33,8 @@ class Tap:
 
     def take(self):
         """The calls so far, once any write-back has ended."""
-        for slot in self._client._slots.values():
-            if slot.holder:
-                slot.holder._wait()
+        for engine in self._client._engines.values():
+            engine.client._wait()
         calls, self.calls = self.calls, []
         return calls
 

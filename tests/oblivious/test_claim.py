@@ -143,7 +143,7 @@ def test_a_program_keeps_its_own_handlers(running):
 def test_a_release_that_hangs_does_not_keep_the_process_alive():
     program = """
 import signal, threading, time
-from veilsearch.client.oblivious import shutdown
+from veilsearch.client.engines.oblivious import shutdown
 
 shutdown.GRACE_S = 0.1
 shutdown.register(threading.Event().wait)

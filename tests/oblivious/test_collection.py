@@ -122,10 +122,10 @@ def test_a_wider_type_whose_values_fit_widens_no_record(client, vectors):
     collection = client.create_collection("c", "l2", "oblivious")
     collection.upsert(None, vectors)
     collection.upsert(["list"], [vectors[0].tolist()])
-    before = client._slot("c").holder.root.shape.record_bytes
+    before = client.collection("c")._engine.client.root.shape.record_bytes
     collection.compact()
     assert np.array_equal([record.object for record in collection.export()], vectors[[0] * 4])
-    assert client._slot("c").holder.root.shape.record_bytes == before
+    assert client.collection("c")._engine.client.root.shape.record_bytes == before
 
 
 def test_copies_of_one_vector_still_fill_k(client):
@@ -136,7 +136,7 @@ def test_copies_of_one_vector_still_fill_k(client):
 
 def test_ids_that_share_a_tag_stay_apart(client, filled, rows, monkeypatch):
     monkeypatch.setattr(
-        "veilsearch.client.schemes.oblivious.finding.Finder.tags",
+        "veilsearch.client.engines.oblivious.finding.Finder.tags",
         lambda self, ids: np.array([int(id) // 2 for id in ids], np.uint32),
     )
     collection = filled(client, 600)
@@ -157,7 +157,7 @@ def test_a_stated_capacity_fixes_the_tree(client, rows):
 
 def test_a_stash_past_its_bound_loses_nothing(client, filled, rows, monkeypatch):
     collection = filled(client)
-    monkeypatch.setattr("veilsearch.client.schemes.oblivious.oram.STASH_SLOTS", 1)
+    monkeypatch.setattr("veilsearch.client.engines.oblivious.oram.STASH_SLOTS", 1)
     collection.query_many(rows[:3])
     assert collection.verify().records == 6000
 
@@ -165,10 +165,10 @@ def test_a_stash_past_its_bound_loses_nothing(client, filled, rows, monkeypatch)
 def test_rotation_keeps_the_records_and_changes_the_keys(client, filled, rows):
     collection = filled(client, 700)
     collection.query(rows[0])
-    before = client._slot("c").holder.head.contents.epoch.secrets.search
+    before = client.collection("c")._engine.client.head.contents.epoch.secrets.search
     collection.rotate()
     assert collection.query(rows[7])[0].metadata == collection.get(["7"])["7"].metadata == {"n": 7}
-    assert client._slot("c").holder.head.contents.epoch.secrets.search != before
+    assert client.collection("c")._engine.client.head.contents.epoch.secrets.search != before
 
 
 def test_threads_and_handles_take_turns(client, filled, rows):

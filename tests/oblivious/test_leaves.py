@@ -14,7 +14,7 @@ RECORDS = 1500
 
 def leaves(client):
     client.collection("c").warm()
-    return client._slot("c").holder.oram.directory.leaves[:RECORDS].copy()
+    return client.collection("c")._engine.client.oram.directory.leaves[:RECORDS].copy()
 
 
 def unrelated(before, after):

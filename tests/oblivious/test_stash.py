@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from veilsearch.client.schemes.oblivious.tree import BUCKET_SLOTS, STASH_SLOTS, STASHED, Tree
+from veilsearch.client.engines.oblivious.tree import BUCKET_SLOTS, STASH_SLOTS, STASHED, Tree
 
 
 @pytest.mark.timeout(3600)

@@ -10,8 +10,8 @@ import pytest
 from scipy.stats import mannwhitneyu
 
 from veilsearch.client import Client, IntegrityError, InvalidInput, NotFound
-from veilsearch.client.schemes.oblivious.tree import Tree
-from veilsearch.client.sealing import Kind
+from veilsearch.client.crypto.sealing import Kind
+from veilsearch.client.engines.oblivious.tree import Tree
 
 OPERATIONS = 40
 TELLING = 1e-6  # a p-value, so that a sound scheme almost never fails by chance
@@ -71,7 +71,7 @@ def test_the_same_test_tells_them_apart_under_sketch(client, tap, rows):
 def test_the_same_test_notices_records_that_keep_their_leaves(vault, key, tap, filled, rows, monkeypatch):
     with Client(vault, key) as client:
         collection = filled(client)
-        holder = client._slot("c").holder
+        holder = client.collection("c")._engine.client
         monkeypatch.setattr(
             Tree, "random_leaves", lambda *_: holder.oram.directory.leaves[holder._access.numbers]
         )
@@ -172,7 +172,7 @@ def test_nothing_is_stored_in_the_clear_and_compact_erases(vault, key, rows, sta
         collection = client.create_collection("c", "l2", "oblivious", filters=True)
         collection.upsert([f"planted {n}" for n in range(600)], rows[:600], [{"planted": True}] * 600)
         collection.upsert(["doomed"], rows[600:601], [{"doomed": True}])
-        stored, cipher = every_byte(), client._slot("c").holder.head.contents.epoch.cipher
+        stored, cipher = every_byte(), client.collection("c")._engine.client.head.contents.epoch.cipher
         assert key.slot("c") in stored  # so the search can find things
         assert not any(needle in stored for needle in (b"planted", b"doomed", rows[600].tobytes()))
         assert len(copies := holding_the_doomed(cipher)) >= 3  # its block, and the journal on both sides

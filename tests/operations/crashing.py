@@ -11,7 +11,7 @@ import backends
 from operations import subjects
 from operations.ingress import behind_nginx
 from veilsearch.client import Client, Key, Unavailable
-from veilsearch.client.link.health import check
+from veilsearch.client.transport.health import check
 from veilsearch.services import Services
 from veilsearch.simulator import Link, Proxy
 from waiting import eventually

@@ -13,7 +13,7 @@ import numpy as np
 
 from operations import subjects
 from veilsearch.client import Client, InvalidInput, Key
-from veilsearch.client.link.meter import Meter
+from veilsearch.client.transport.meter import Meter
 from veilsearch.v1.solver_pb2 import Problem
 
 HEADROOM_BYTES = 200 << 20

@@ -16,7 +16,7 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from veilsearch.client import Client, InvalidInput, Key, NotFound, PermissionDenied, Unavailable
-from veilsearch.client.link.meter import Meter
+from veilsearch.client.transport.meter import Meter
 from veilsearch.services import Services, credentials, monitoring
 from veilsearch.services.credentials import Credentials
 from veilsearch.services.settings import CannotServe, Settings
@@ -185,7 +185,7 @@ def test_a_proxy_in_the_environment_gets_no_plain_or_loopback_call(services, con
 
 
 def test_a_secret_in_the_wrong_place_is_not_quoted(made, connect, key, monkeypatch, tmp_path):
-    monkeypatch.setattr("veilsearch.client.link.remote.Channel", None)  # so that nothing could connect
+    monkeypatch.setattr("veilsearch.client.transport.remote.Channel", None)  # so that nothing could connect
     monkeypatch.chdir(tmp_path)
     pem, write_token = (made / "server/tls.key").read_text(), token(made, "write")
     for secret, part in [(pem, pem.split("\n")[1]), (write_token, write_token), (key.dumps(), "signing")]:
@@ -241,7 +241,7 @@ def test_a_certificate_for_another_name_is_refused(secure, connect):
     ],
 )
 def test_a_client_is_not_made_with_unsafe_or_broken_access(connect, monkeypatch, options, message):
-    monkeypatch.setattr("veilsearch.client.link.remote.Channel", None)  # so that nothing could connect
+    monkeypatch.setattr("veilsearch.client.transport.remote.Channel", None)  # so that nothing could connect
     with pytest.raises(InvalidInput, match=message) as caught:
         connect(**options)
     assert "secret" not in str(caught.value)

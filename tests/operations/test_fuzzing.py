@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from operations import subjects
 from veilsearch.client import Client, InvalidInput, Key, VeilsearchError
-from veilsearch.client.link.location import Location
-from veilsearch.client.link.meter import Meter
 from veilsearch.client.store import manifests
+from veilsearch.client.transport.location import Location
+from veilsearch.client.transport.meter import Meter
 from veilsearch.services.launcher import free_ports
 from veilsearch.v1 import blobs_pb2, chain, index_pb2, solver_pb2
 from veilsearch.v1.manifest_pb2 import Manifest

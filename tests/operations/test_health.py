@@ -10,7 +10,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from typer.testing import CliRunner
 
 from veilsearch.cli.main import app
-from veilsearch.client.link.health import check
+from veilsearch.client.transport.health import check
 from veilsearch.services import Services, health
 from veilsearch.simulator import Proxy
 from waiting import eventually

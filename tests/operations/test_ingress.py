@@ -11,8 +11,8 @@ import pytest
 import backends
 from operations.ingress import Nginx, behind_nginx
 from veilsearch.client import Client, InvalidInput, PermissionDenied, Unavailable
-from veilsearch.client.link.health import check
-from veilsearch.client.link.meter import Meter
+from veilsearch.client.transport.health import check
+from veilsearch.client.transport.meter import Meter
 from veilsearch.simulator import Proxy
 from veilsearch.v1.index_pb2 import ReadRequest, WriteRequest
 from veilsearch.v1.solver_pb2 import Problem

@@ -7,8 +7,8 @@ import pytest
 
 from operations import crashing, crowding, subjects
 from veilsearch.client import Client, IntegrityError, InvalidInput, Unavailable
-from veilsearch.client.link.location import Location
-from veilsearch.client.link.meter import Meter
+from veilsearch.client.transport.location import Location
+from veilsearch.client.transport.meter import Meter
 from veilsearch.services import Services
 from veilsearch.services.launcher import free_ports
 from veilsearch.services.settings import PORTS

@@ -19,8 +19,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from veilsearch.client import Client, InvalidInput, Unavailable
-from veilsearch.client.link.health import check
-from veilsearch.client.link.meter import Meter
+from veilsearch.client.transport.health import check
+from veilsearch.client.transport.meter import Meter
 from veilsearch.services import Services, credentials, monitoring, server
 from veilsearch.services.launcher import free_ports
 from veilsearch.services.settings import PORTS

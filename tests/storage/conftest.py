@@ -8,7 +8,7 @@ import pytest
 
 import backends
 from veilsearch.client import Client
-from veilsearch.client.link import folder
+from veilsearch.client.transport import folder
 from veilsearch.services.storage import Commit, Retention, StoredHead, open_storage
 from veilsearch.v1 import chain
 from veilsearch.v1.limits import SLOT_BYTES

@@ -13,7 +13,7 @@ from veilsearch.client.files.roles import DISTINCT_ROWS, ID_NAME, count_up
 from veilsearch.client.files.source import Source, UnclearFirstRow
 from veilsearch.client.files.table import Table
 from veilsearch.client.files.table_formats import load_table
-from veilsearch.client.wording import listed
+from veilsearch.client.support.wording import listed
 
 HEADER_SEARCH_ROWS = 10  # titles may stand above a header
 

@@ -10,7 +10,7 @@ from veilsearch.cli.metadata_types import keep_one_type
 from veilsearch.cli.options import Connection, FileFlags, Name, SchemeFlags, comma_separated, parse_json
 from veilsearch.cli.terminal import printable, progress_bar
 from veilsearch.client.errors import InvalidInput, NotFound
-from veilsearch.client.wording import counted, listed
+from veilsearch.client.support.wording import counted, listed
 
 if TYPE_CHECKING:
     from veilsearch.client import Info
@@ -102,7 +102,7 @@ def _has_settings(info: "Info", scheme: str | None, extractor: str | None, optio
 
 def _metric(name: str, given: str | None, existing: "Info | None", extractor: str | None) -> str:
     """The metric decides how the file is read, so a misspelt one must not be blamed on the file."""
-    from veilsearch.client.images.album import metric_for
+    from veilsearch.client.images.converter import metric_for
     from veilsearch.client.metrics.registry import built_in
 
     if existing and given in (None, existing.metric):

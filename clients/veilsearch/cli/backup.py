@@ -10,7 +10,7 @@ from typer import Argument, Option
 from veilsearch.cli.serve import StorageFlags
 from veilsearch.cli.terminal import describe_bytes, note, print_table, printable
 from veilsearch.client.errors import AlreadyExists, Damaged, InvalidInput, NotFound, Unavailable
-from veilsearch.client.wording import counted
+from veilsearch.client.support.wording import counted
 
 if TYPE_CHECKING:
     from veilsearch.services.backup import Saved

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from veilsearch.cli.terminal import describe_bytes, describe_cost, print_table, progress_bar
-from veilsearch.client.wording import counted
+from veilsearch.client.support.wording import counted
 
 if TYPE_CHECKING:
     from veilsearch.client import Client

@@ -45,7 +45,7 @@ def health(
     solver_address: SolverAddress = None,
 ) -> None:
     """Check that each service of each replica is serving. It needs no key and no token."""
-    from veilsearch.client.link.health import check
+    from veilsearch.client.transport.health import check
 
     services = [service] if service else list(Service)
     rows = check(at, services, ca_file, timeout_s, blobs=blobs_address, lp=solver_address)

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from veilsearch.cli.options import Connection, Name
 from veilsearch.cli.terminal import note, printable, progress_bar
 from veilsearch.client.errors import AlreadyExists
-from veilsearch.client.wording import counted
+from veilsearch.client.support.wording import counted
 
 if TYPE_CHECKING:
     from veilsearch.client import Collection, Record

@@ -76,7 +76,7 @@ class Connection:
     solver_address: SolverAddress = None
 
     def load_key(self) -> "Key":
-        from veilsearch.client.keys import Key, PassphraseNeeded, is_key_text
+        from veilsearch.client.crypto.keys import Key, PassphraseNeeded, is_key_text
 
         if self.key is None:
             raise InvalidInput("give a key file with --key or VEILSEARCH_KEY; `veilsearch keygen` makes one")

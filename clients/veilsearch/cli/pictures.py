@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from veilsearch.cli.options import FileFlags, comma_separated
 from veilsearch.cli.terminal import note
 from veilsearch.client.errors import AlreadyExists, InvalidInput
-from veilsearch.client.wording import counted
+from veilsearch.client.support.wording import counted
 
 if TYPE_CHECKING:
     from veilsearch.client import Collection, Info

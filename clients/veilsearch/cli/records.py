@@ -9,7 +9,7 @@ from veilsearch.cli.options import AsJson, Connection, Name, WhereJson, parse_js
 from veilsearch.cli.spelling import stored_ids
 from veilsearch.cli.terminal import cell, print_json, print_table
 from veilsearch.client.errors import AlreadyExists, InvalidInput, NotFound
-from veilsearch.client.wording import counted
+from veilsearch.client.support.wording import counted
 
 OBJECT_CHARACTERS = 80
 

@@ -52,7 +52,7 @@ def _redacting_usage_errors() -> Iterator[None]:
     try:
         yield
     except TyperException as error:
-        from veilsearch.client.keys import ENCODED_SECRET, is_key_text
+        from veilsearch.client.crypto.keys import ENCODED_SECRET, is_key_text
 
         # Nothing marks a passphrase as one, and one typed after --passphrase is an extra argument.
         message = _EXTRA_ARGUMENTS.sub(r"\1; quote a value that has spaces", error.message)

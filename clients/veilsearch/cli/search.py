@@ -14,7 +14,7 @@ from veilsearch.cli.options import AsJson, Connection, FileFlags, Name, SchemeFl
 from veilsearch.cli.spelling import spellings, stored_ids
 from veilsearch.cli.terminal import describe_cost, note, print_json, print_table
 from veilsearch.client.errors import InvalidInput
-from veilsearch.client.wording import counted
+from veilsearch.client.support.wording import counted
 
 if TYPE_CHECKING:
     from veilsearch.client import Result
@@ -78,7 +78,7 @@ def query(
         if sheet or save:
             if any(results) and all(hit.payload_size is None for result in results for hit in result):
                 raise InvalidInput("no hit has an image or another payload, for --save or --sheet to write")
-            from veilsearch.client.images import matches
+            from veilsearch.cli import matches
 
             wanted = {hit.id for result in results for hit in result}
             if id is not None:  # that record is among the hits of its own object

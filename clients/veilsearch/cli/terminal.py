@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from veilsearch.cli.redaction import redacted
-from veilsearch.client.wording import counted
+from veilsearch.client.support.wording import counted
 from veilsearch.v1.text import printable as printable
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import typer
 from veilsearch.cli.options import AsJson, Connection, Name
 from veilsearch.cli.terminal import describe_cost, print_json, print_table, printable, progress_bar
 from veilsearch.client.errors import Damaged, InvalidInput
-from veilsearch.client.wording import counted
+from veilsearch.client.support.wording import counted
 
 
 def list_collections(connection: Connection, as_json: AsJson = False) -> None:
@@ -35,13 +35,15 @@ def label(name: Name, connection: Connection) -> None:
 
 def info(name: Name, connection: Connection, as_json: AsJson = False) -> None:
     """Describe a collection, and say what the server learns about it."""
+    from veilsearch.client.schemes import scheme_class
+
     with connection.open() as client:
         facts = asdict(client.collection(name).info(refresh=False))
     if as_json:
         print_json(facts)
         return
     seen = "timing, padded sizes"
-    if facts["scheme"] != "oblivious":
+    if scheme_class(facts["scheme"]).engine == "paged":
         seen += ", the kind of each operation, which payload is fetched"
     facts |= {"the server sees": seen, "it also learns": facts.pop("server_learns")}
     rows = [(label, value) for label, value in facts.items() if value not in (None, {})]

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from veilsearch.client.asynchronous import AsyncClient, AsyncCollection
     from veilsearch.client.client import Client
     from veilsearch.client.collection import Collection
+    from veilsearch.client.crypto.keys import Key
     from veilsearch.client.images import Extractor
-    from veilsearch.client.keys import Key
     from veilsearch.client.metrics import Graph, Metric, Signature
     from veilsearch.client.results import Cost, Hit, Info, Record, Result, Verified
 
@@ -28,7 +28,7 @@ _MODULES = {
     "client": ["Client"],
     "collection": ["Collection"],
     "images": ["Extractor"],
-    "keys": ["Key"],
+    "crypto.keys": ["Key"],
     "metrics": ["Graph", "Metric", "Signature"],
     "results": ["Cost", "Hit", "Info", "Record", "Result", "Verified"],
 }

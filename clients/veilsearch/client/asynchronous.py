@@ -12,11 +12,11 @@ import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from typing import Any, BinaryIO, Concatenate, Generic, NoReturn, ParamSpec, Self, TypeVar, cast
+from typing import Any, BinaryIO, Concatenate, Generic, NoReturn, ParamSpec, Self, TypeVar
 
 from veilsearch.client.client import Client
 from veilsearch.client.collection import Collection, not_copied
-from veilsearch.client.link.driver import cancellation
+from veilsearch.client.transport.driver import cancellation
 
 P = ParamSpec("P")
 S = TypeVar("S")
@@ -32,10 +32,6 @@ class _Facade(Generic[S]):
 
     def __reduce__(self) -> NoReturn:
         raise not_copied(type(self).__name__)
-
-    def _bound(self, method: Callable[Concatenate[S, P], T]) -> Callable[P, T]:
-        """By name, so that a subclass's own version is the one that runs."""
-        return cast(Callable[P, T], getattr(self._blocking, method.__name__))
 
     async def _call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         context, cancelled = contextvars.copy_context(), threading.Event()
@@ -53,7 +49,7 @@ def _awaited(
 ) -> Callable[Concatenate[_Facade[S], P], Coroutine[Any, Any, T]]:
     @functools.wraps(method)
     async def call(self: _Facade[S], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self._call(self._bound(method), *args, **kwargs)
+        return await self._call(method, self._blocking, *args, **kwargs)
 
     return call
 
@@ -63,7 +59,7 @@ def _opening(
 ) -> Callable[Concatenate[_Facade[S], P], Coroutine[Any, Any, R]]:
     @functools.wraps(method)
     async def call(self: _Facade[S], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return facade(await self._call(self._bound(method), *args, **kwargs), self._workers)
+        return facade(await self._call(method, self._blocking, *args, **kwargs), self._workers)
 
     return call
 
@@ -73,7 +69,7 @@ def _iterated(
 ) -> Callable[Concatenate[_Facade[S], P], AsyncIterator[T]]:
     @functools.wraps(method)
     async def call(self: _Facade[S], /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[T]:
-        items, size = await self._call(self._bound(method), *args, **kwargs), 1
+        items, size = await self._call(method, self._blocking, *args, **kwargs), 1
         # Batches grow, so that a short iteration stays lazy and a long one does not change threads per item.
         while batch := await self._call(list, islice(items, size)):
             for item in batch:
@@ -107,7 +103,7 @@ class AsyncCollection(_Facade[Collection]):
 
     def __init__(self, blocking: Collection, workers: ThreadPoolExecutor) -> None:
         super().__init__(blocking, workers)
-        blocking._watch_signals()  # the workers cannot set a signal's handler
+        blocking._engine.watch_signals()  # the workers cannot set a signal's handler
 
     @property
     def name(self) -> str:

@@ -2,29 +2,36 @@
 
 import logging
 import os
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self, Unpack
+from weakref import WeakValueDictionary
 
 import platformdirs
 
-from veilsearch.client import arguments, frames, handles
+from veilsearch.client import settings
 from veilsearch.client.collection import Collection, not_copied
+from veilsearch.client.crypto.keys import Key, is_key_text
+from veilsearch.client.engines.base import Engine
 from veilsearch.client.errors import AlreadyExists, Damaged, IntegrityError, InvalidInput, NotFound
-from veilsearch.client.images.album import metric_for
+from veilsearch.client.images.converter import ImageConverter, metric_for
 from veilsearch.client.images.extractors import Extractor, resolve
-from veilsearch.client.keys import Key, is_key_text
-from veilsearch.client.link.driver import Driver
-from veilsearch.client.link.meter import Meter
-from veilsearch.client.link.transport import Transport
+from veilsearch.client.inputs import arguments, frames
 from veilsearch.client.metrics import Metric
-from veilsearch.client.schemes import DEFAULT_SCHEME
+from veilsearch.client.options import SchemeOptions
+from veilsearch.client.schemes import DEFAULT_SCHEME, scheme_class
 from veilsearch.client.store import manifests
 from veilsearch.client.store.cache import Cache
 from veilsearch.client.store.manifests import Epoch
-from veilsearch.client.store.slot import Contents, Moved, Slot
+from veilsearch.client.store.slot import Contents, HeadChanged, Slot
+from veilsearch.client.store.state import State
 from veilsearch.client.store.versions import Versions, check_not_older
+from veilsearch.client.transport.base import Transport
+from veilsearch.client.transport.driver import Driver
+from veilsearch.client.transport.meter import Meter
 from veilsearch.v1.chain import LISTING_CONTEXT, NO_VERSION, Version, label_of
 from veilsearch.v1.index_pb2 import ListRequest
 from veilsearch.v1.limits import LEASE_BYTES
@@ -70,7 +77,7 @@ class Client:
             raise InvalidInput("timeout_s must be above 0, and cache_bytes at least 0")
         transport: Transport
         if _is_remote(location):
-            from veilsearch.client.link.remote import RemoteTransport
+            from veilsearch.client.transport.remote import RemoteTransport
 
             transport = RemoteTransport(
                 str(location),
@@ -81,7 +88,7 @@ class Client:
                 timeout_s=timeout_s,
             )
         else:
-            from veilsearch.client.link.folder import FolderTransport
+            from veilsearch.client.transport.folder import FolderTransport
 
             transport = FolderTransport(Path(location))
         default_dir = os.environ.get("VEILSEARCH_STATE_DIR") or platformdirs.user_state_dir("veilsearch")
@@ -90,6 +97,9 @@ class Client:
         self._versions = Versions(folder / "versions", transport.replicas, key)
         self._cache = Cache(folder / "cache", cache_bytes)
         self._slots: dict[str, Slot] = {}
+        # An engine lasts while a handle, a claim or a thread needs it.
+        self._engines: WeakValueDictionary[tuple[bytes, int], Engine] = WeakValueDictionary()
+        self._opening = threading.Lock()
 
     def __enter__(self) -> Self:
         return self
@@ -101,10 +111,10 @@ class Client:
         raise not_copied("Client")
 
     def close(self) -> None:
+        """Finish any work in the background, free what this client holds, and close its connections."""
         try:
-            for slot in list(self._slots.values()):
-                if slot.holder:
-                    slot.holder.close()
+            for engine in list(self._engines.values()):
+                engine.close()
         finally:
             self._driver.close()
 
@@ -119,7 +129,7 @@ class Client:
         exist_ok: bool = False,
         columns: Sequence[str] | None = None,
         allow_leakage: bool = False,
-        **options: Any,
+        **options: Unpack[SchemeOptions],
     ) -> Collection:
         """Create a collection, by default with the `ehi` scheme. `columns` names the values of its rows.
 
@@ -127,7 +137,7 @@ class Client:
         With `exist_ok`, an existing one is returned if it has this metric and any other settings given.
         """
         self._key.require_owner()
-        name, options = arguments.name(name), frames.plain_options(options)
+        name, given = arguments.name(name), frames.plain_options(options)
         metric, scheme = arguments.choice(metric, "metric", Metric), arguments.choice(scheme, "scheme")
         exist_ok = arguments.flag(exist_ok, "exist_ok")
         allow_leakage = arguments.flag(allow_leakage, "allow_leakage")
@@ -141,10 +151,10 @@ class Client:
             if head.contents and not exist_ok:
                 raise AlreadyExists(f"the collection {name!r} exists; open it, or pass exist_ok=True")
             if head.contents:
-                handles.check_same(head.contents.state, metric, scheme, options)
-                return handles.open_checked(slot, head.contents, metric, extractor)
-            state = handles.initial_state(
-                name, metric, scheme or DEFAULT_SCHEME, columns, allow_leakage, options
+                settings.check_same(head.contents.state, metric, scheme, given)
+                return self._open(slot, head.contents.epoch, head.contents.state, metric, extractor)
+            state = settings.initial_state(
+                name, metric, scheme or DEFAULT_SCHEME, columns, allow_leakage, given
             )
             state.extractor = extractor.name if extractor else None
             manifest = Manifest(write_id=os.urandom(LEASE_BYTES))
@@ -152,9 +162,9 @@ class Client:
             epoch.seal_state(manifest, state)
             try:
                 slot.commit(head.version, manifest, Meter())
-            except Moved:
+            except HeadChanged:
                 continue
-            return handles.handle(slot, epoch, state, metric, extractor)
+            return self._open(slot, epoch, state, metric, extractor)
 
     def collection(
         self,
@@ -172,11 +182,11 @@ class Client:
         extractor = arguments.choice(extractor, "extractor", Extractor)
         take_over = arguments.flag(take_over, "take_over")
         contents = self._existing(slot, slot.refresh(Meter()).contents)
-        collection = handles.open_checked(
-            slot, contents, metric, None if extractor is None else resolve(extractor)
+        collection = self._open(
+            slot, contents.epoch, contents.state, metric, None if extractor is None else resolve(extractor)
         )
-        if take_over and contents.state.scheme == "oblivious":
-            slot.holder.take_over()
+        if take_over:
+            collection._engine.take_over()
         return collection
 
     def collections(self) -> list[str]:
@@ -204,12 +214,12 @@ class Client:
             try:
                 head = slot.refresh(Meter())
             except Damaged:
-                with suppress(Moved):
+                with suppress(HeadChanged):
                     return slot.drop(slot.remembered())
                 slot.refresh(Meter())  # it has been mended since, or raises again
                 continue
             self._existing(slot, head.contents)
-            with suppress(Moved):
+            with suppress(HeadChanged):
                 return slot.drop(head.version)
 
     def accept(self, name: str | None = None, *, all: bool = False, revoked: bool = False) -> None:
@@ -226,7 +236,7 @@ class Client:
             slot = self._slot(each)
             try:
                 if slot.accept(revoked=revoked) and (contents := slot.head(Meter()).contents):
-                    handles.handle(slot, contents.epoch, contents.state, None, None)._accepted()
+                    self._engine(slot, contents.epoch, contents.state, None).after_rollback()
             except IntegrityError as refusal:
                 refusals.append(str(refusal))
         if refusals:
@@ -268,10 +278,26 @@ class Client:
         for slot in self._versions.slots() - names.keys() - damaged:
             if slot not in heads or heads[slot][1] != self._versions.recall(slot).version:
                 self._versions.leave(slot)
-        self._slots = {
-            name: slot for name, slot in self._slots.items() if slot.holder or slot.address in names
-        }
+        for known in list(self._slots.values()):
+            if known.address not in names:
+                known.forget()
         return sorted(names.values())
+
+    def _open(
+        self, slot: Slot, epoch: Epoch, state: State, metric: str | Metric | None, extractor: Extractor | None
+    ) -> Collection:
+        engine = self._engine(slot, epoch, state, settings.own_metric(state, metric, extractor))
+        return Collection(engine, ImageConverter(state, extractor) if state.extractor else None)
+
+    def _engine(self, slot: Slot, epoch: Epoch, state: State, metric: Metric | None) -> Engine:
+        """Handles on one collection share an engine, which is imported only when a scheme needs it."""
+        with self._opening:
+            if (engine := self._engines.get(key := (epoch.collection_id, id(metric)))) is None:
+                module = import_module(
+                    f"veilsearch.client.engines.{scheme_class(state.scheme).engine}.engine"
+                )
+                self._engines[key] = engine = module.ENGINE(slot, epoch.collection_id, metric)
+            return engine
 
     def _slot(self, name: str) -> Slot:
         name = arguments.name(name)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from veilsearch.client.files.cells import MISSING, is_number
 from veilsearch.client.files.dataset import Dataset
 from veilsearch.client.files.source import LINE_END, Source
-from veilsearch.client.wording import counted
+from veilsearch.client.support.wording import counted
 
 _VECS = {".fvecs": "<f4", ".ivecs": "<i4", ".bvecs": "u1"}
 ARRAYS = {".npy", *_VECS}

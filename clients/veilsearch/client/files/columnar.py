@@ -15,12 +15,12 @@ from urllib.parse import unquote
 import msgspec
 import numpy as np
 
-from veilsearch.client.documents import iso_text
-from veilsearch.client.extras import needs_extra
 from veilsearch.client.files.cells import TEXT, name_key
 from veilsearch.client.files.source import PARQUET, Source, parquet_parts
 from veilsearch.client.files.table import Column, Table, as_list
-from veilsearch.client.wording import listed
+from veilsearch.client.inputs.json_values import iso_text
+from veilsearch.client.support.extras import needs_extra
+from veilsearch.client.support.wording import listed
 
 if TYPE_CHECKING:
     import duckdb

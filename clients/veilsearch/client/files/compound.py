@@ -5,7 +5,7 @@ from veilsearch.client.files.roles import Choice, expand
 from veilsearch.client.files.source import Source
 from veilsearch.client.files.table_formats import load_table
 from veilsearch.client.files.table_objects import table_ids, table_metadata
-from veilsearch.client.wording import counted
+from veilsearch.client.support.wording import counted
 
 COMPOUND_COLUMNS: dict[Kind, tuple[str, str]] = {
     "signature": ("points", "weights"),

@@ -5,7 +5,7 @@ from pathlib import Path
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.files.dataset import Dataset
 from veilsearch.client.files.source import Source
-from veilsearch.client.wording import counted
+from veilsearch.client.support.wording import counted
 
 
 def read_graph_folder(folder: Path, encoding: str | None = None) -> Dataset:

@@ -15,7 +15,7 @@ from veilsearch.client.files.cells import TEXT, count_filled, is_number, tidy, u
 from veilsearch.client.files.headers import after_titles, is_header, name_keys
 from veilsearch.client.files.source import Row, Source
 from veilsearch.client.files.table import Column, Table
-from veilsearch.client.wording import counted
+from veilsearch.client.support.wording import counted
 
 SAMPLE_ROWS = 50
 _CHUNK_ROWS = 256

@@ -20,7 +20,7 @@ from veilsearch.client.files.strings import FASTA, holds_fasta, read_fasta, read
 from veilsearch.client.files.table_formats import DELIMITED, TABLES, find_separator, load_table
 from veilsearch.client.files.table_objects import table_dataset, table_ids, table_metadata
 from veilsearch.client.files.workbooks import WORKBOOKS
-from veilsearch.client.wording import counted, listed
+from veilsearch.client.support.wording import counted, listed
 
 
 def read_objects(

@@ -11,7 +11,7 @@ from veilsearch.client.files.roles import expand
 from veilsearch.client.files.source import Source, StrPath, parquet_parts
 from veilsearch.client.files.table_formats import load_table
 from veilsearch.client.files.table_objects import table_ids, table_metadata
-from veilsearch.client.wording import counted, listed
+from veilsearch.client.support.wording import counted, listed
 
 PICTURES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".png", ".webp", ".gif", ".avif"),

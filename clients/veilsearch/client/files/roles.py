@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from veilsearch.client.files.table import Table
-from veilsearch.client.wording import counted, listed
+from veilsearch.client.support.wording import counted, listed
 
 ID_NAME = re.compile(
     r"(?i:(.*[\W_])?id|index|idx|key|row|no\.?|nr\.?|#|unnamed: \d+|__index_level_\d+__)|.*[a-z](Id|ID)"

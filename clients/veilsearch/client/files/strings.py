@@ -5,7 +5,7 @@ import re
 from veilsearch.client.files.cells import tidy
 from veilsearch.client.files.dataset import Dataset
 from veilsearch.client.files.source import LINE_END, Source, line_after
-from veilsearch.client.wording import counted
+from veilsearch.client.support.wording import counted
 
 FASTA = {".fasta", ".fa", ".faa", ".fna", ".fas"}
 _NOT_A_RESIDUE = re.compile(r"[^A-Za-z*.\-\s]")

@@ -23,7 +23,7 @@ from veilsearch.client.files.cells import (
     tidy,
 )
 from veilsearch.client.files.source import Source
-from veilsearch.client.wording import counted, listed
+from veilsearch.client.support.wording import counted, listed
 
 # An array of TEXT holds cells as someone typed them. Any other array holds a typed column of numbers, and
 # a list holds JSON values, or arrays, which are taken exactly as they are.

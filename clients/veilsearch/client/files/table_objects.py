@@ -12,7 +12,7 @@ from veilsearch.client.files.cells import BIT_STRING, BITS, is_number, name_key
 from veilsearch.client.files.dataset import Dataset, Kind
 from veilsearch.client.files.roles import DISTINCT_ROWS, Choice, Roles, assign_roles, refuse_hidden_ids
 from veilsearch.client.files.table import FILL_OR_SKIP, Table
-from veilsearch.client.wording import counted, listed
+from veilsearch.client.support.wording import counted, listed
 
 Objects = NDArray[Any] | list[Any]
 

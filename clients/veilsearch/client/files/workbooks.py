@@ -4,9 +4,9 @@ import io
 from collections.abc import Iterator, Sequence
 from datetime import date, time
 
-from veilsearch.client.documents import iso_text
 from veilsearch.client.files.source import Row, Source
-from veilsearch.client.wording import listed
+from veilsearch.client.inputs.json_values import iso_text
+from veilsearch.client.support.wording import listed
 
 WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
 # The stream that holds a locked workbook. Calamine looks for it only in a file that it opens by path.

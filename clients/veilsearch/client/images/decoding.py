@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from veilsearch.client import frames
 from veilsearch.client.errors import InvalidInput, NotFound, VeilsearchError
-from veilsearch.client.extras import needs_extra
-from veilsearch.client.limits import MAX_IMAGE_PIXELS
+from veilsearch.client.inputs import frames
+from veilsearch.client.inputs.limits import MAX_IMAGE_PIXELS
+from veilsearch.client.support.extras import needs_extra
 
 with needs_extra("images", "reading images"):
     from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError

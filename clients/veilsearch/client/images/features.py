@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.cluster.vq import kmeans2, vq
 
-from veilsearch.client.extras import needs_extra
 from veilsearch.client.metrics import Signature
+from veilsearch.client.support.extras import needs_extra
 
 with needs_extra("images", "reading images"):
     import cv2

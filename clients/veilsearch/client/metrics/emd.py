@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from veilsearch.client.errors import Unavailable
-from veilsearch.client.extras import needs_extra
 from veilsearch.client.metrics.distances import cdist
 from veilsearch.client.metrics.forms import Batch, spans
 from veilsearch.client.metrics.signatures import Signatures
 from veilsearch.client.metrics.space import Matrix, Space
+from veilsearch.client.support.extras import needs_extra
 from veilsearch.v1.limits import MAX_SIMPLEX_PIVOTS
 
 OPTIMAL = 1  # POT's result code

@@ -14,9 +14,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from veilsearch.client import frames
 from veilsearch.client.errors import InvalidInput
-from veilsearch.client.limits import MAX_DIMENSIONS, MAX_OBJECT_BYTES
+from veilsearch.client.inputs import frames
+from veilsearch.client.inputs.limits import MAX_DIMENSIONS, MAX_OBJECT_BYTES
 
 Batch = NDArray[Any]
 Label = Callable[[int], str]  # names a row in an error message

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from veilsearch.client import frames
 from veilsearch.client.errors import InvalidInput
-from veilsearch.client.limits import MAX_GRAPH_NODES
+from veilsearch.client.inputs import frames
+from veilsearch.client.inputs.limits import MAX_GRAPH_NODES
 from veilsearch.client.metrics.forms import Batch, Packable, boxed, tokens
 from veilsearch.client.metrics.space import Matrix, Space
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from veilsearch.client import frames
 from veilsearch.client.errors import InvalidInput
+from veilsearch.client.inputs import frames
 from veilsearch.client.metrics.forms import Batch, Label
 from veilsearch.client.metrics.vectors import Vectors
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from veilsearch.client import frames
 from veilsearch.client.errors import InvalidInput
+from veilsearch.client.inputs import frames
 from veilsearch.client.metrics import distances
 from veilsearch.client.metrics.custom import Metric, custom_space
 from veilsearch.client.metrics.emd import emd_space

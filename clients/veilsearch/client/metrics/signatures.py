@@ -10,9 +10,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from veilsearch.client import frames
 from veilsearch.client.errors import InvalidInput
-from veilsearch.client.limits import MAX_MAGNITUDE, MAX_OBJECT_BYTES
+from veilsearch.client.inputs import frames
+from veilsearch.client.inputs.limits import MAX_MAGNITUDE, MAX_OBJECT_BYTES
 from veilsearch.client.metrics.forms import Batch, Form, Label, boxed, spans
 from veilsearch.client.metrics.vectors import Vectors
 from veilsearch.v1.limits import MAX_TRANSPORT_SIDE

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from veilsearch.client.errors import InvalidInput
-from veilsearch.client.frames import as_array
-from veilsearch.client.limits import LARGEST_EXACT_INTEGER, MAX_MAGNITUDE
+from veilsearch.client.inputs.frames import as_array
+from veilsearch.client.inputs.limits import LARGEST_EXACT_INTEGER, MAX_MAGNITUDE
 from veilsearch.client.metrics.forms import Batch, Form, Label, spans
 
 # Positions in this list are stored. Booleans are stored eight to a byte.

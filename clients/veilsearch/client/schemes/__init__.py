@@ -10,7 +10,7 @@ from veilsearch.client.schemes.base import Scheme
 SCHEMES = {
     "ehi": "ehi.scheme:Ehi",
     "sketch": "sketch.scheme:Sketch",
-    "oblivious": "oblivious.scheme:Oblivious",
+    "oblivious": "oblivious:Oblivious",
     "brute": "brute:Brute",
     "mpt": "mpt.scheme:Mpt",
     "fdh": "fdh.scheme:Fdh",

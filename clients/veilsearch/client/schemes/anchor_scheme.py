@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import numpy as np
 
-from veilsearch.client.limits import MAX_MAGNITUDE
+from veilsearch.client.inputs.limits import MAX_MAGNITUDE
 from veilsearch.client.metrics import Batch
 from veilsearch.client.schemes import anchors
 from veilsearch.client.schemes.base import Options

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from veilsearch.client.crypto.sealing import Kind
 from veilsearch.client.metrics import Batch, Matrix, Space
-from veilsearch.client.sealing import Kind
 from veilsearch.client.store.records import Rows
 from veilsearch.client.store.snapshot import Draft, Snapshot
 from veilsearch.client.store.steps import Steps

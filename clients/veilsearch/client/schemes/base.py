@@ -1,7 +1,7 @@
-"""What every scheme provides.
+"""What every scheme declares, and what a paged one does.
 
-A scheme keeps records in record pages, each with a *place*: a number that stays the same when the page is
-rewritten. Ids, metadata, payloads, filters and commits are handled above it, once for all schemes.
+A paged scheme keeps records in record pages, each with a *place*: a number that stays the same when the page
+is rewritten. Ids, metadata, payloads, filters and commits are handled above it, once for all schemes.
 """
 
 from abc import ABC, abstractmethod
@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from veilsearch.client import frames
 from veilsearch.client.errors import InvalidInput
+from veilsearch.client.inputs import frames
 from veilsearch.client.metrics import Batch
 from veilsearch.client.metrics.registry import NOT_METRICS
 from veilsearch.client.schemes.nearest import Nearest
@@ -26,7 +26,10 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A scheme's settings, stored with the collection."""
 
 
-class Scheme(ABC):
+class Scheme:
+    """A scheme as users choose it: its options, its metrics and what it shows the server."""
+
+    engine: ClassVar[str]  # the package in `engines` that runs it
     exact: ClassVar[bool]
     server_learns: ClassVar[str]  # beyond timing, padded sizes, kinds of operation and payloads fetched
     options_type: ClassVar[type[Options]] = Options
@@ -68,6 +71,12 @@ class Scheme(ABC):
         """Whether a search hides its hits in a crowd, so that no read may single out a record."""
         return False
 
+
+class PagedScheme(Scheme, ABC):
+    """A layout of records in pages, and a search of it."""
+
+    engine = "paged"
+
     def wants_rebuild(self, changed: int) -> bool:
         """Whether to build afresh for a write of this many records, which would touch most pages anyway."""
         return 4 * changed >= self.snapshot.state.count
@@ -80,7 +89,7 @@ class Scheme(ABC):
         yield from ()
         return True
 
-    def misfits(self, added: Batch) -> Steps[bool]:
+    def has_drifted(self, added: Batch) -> Steps[bool]:
         """Whether these objects are so unlike those that the index was built for that it should be again."""
         yield from ()
         return False
@@ -97,7 +106,7 @@ class Scheme(ABC):
 
     @abstractmethod
     def search(self, searches: Sequence[Nearest]) -> Steps[None]:
-        """Offer each search the records that could be among its nearest. They all have the same goal."""
+        """Offer each search the records that could be among its nearest. They all have the same spec."""
 
     def searched_whole(self) -> Steps[list[bytes]]:
         """Every record page, opened, if each search reads them all; otherwise none."""

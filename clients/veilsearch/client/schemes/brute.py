@@ -7,10 +7,10 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from veilsearch.client.schemes.base import Options, Places, Scheme
+from veilsearch.client.crypto.sealing import Kind
+from veilsearch.client.schemes.base import Options, PagedScheme, Places
 from veilsearch.client.schemes.nearest import Nearest
-from veilsearch.client.sealing import Kind
-from veilsearch.client.store.records import Records, Shelf, read_pages, write_pages
+from veilsearch.client.store.records import DecodedPages, Records, read_pages, write_pages
 from veilsearch.client.store.snapshot import Draft, shuffled
 from veilsearch.client.store.steps import Steps, fetch
 
@@ -28,7 +28,7 @@ FREE = Entry(b"", 0)
 _decode_directory = msgspec.msgpack.Decoder(list[Entry]).decode
 
 
-class Brute(Scheme):
+class Brute(PagedScheme):
     """The state lists directory pages, which list an entry for each place in turn."""
 
     exact = True
@@ -53,9 +53,9 @@ class Brute(Scheme):
         touched = sorted(rows_at.keys() | removed.values())
 
         stored = [place for place in touched if entries[place].address]
-        shelf = yield from read_pages(self.snapshot, [entries[place].address for place in stored])
+        decoded = yield from read_pages(self.snapshot, [entries[place].address for place in stored])
         kept = {
-            place: page[~page.among(removed)] for place, page in zip(stored, shelf.by_page(), strict=True)
+            place: page[~page.among(removed)] for place, page in zip(stored, decoded.by_page(), strict=True)
         }
         draft.retire(entries[place].address for place in stored)
         for done, place in enumerate(shuffled(touched), 1):
@@ -74,9 +74,9 @@ class Brute(Scheme):
     def search(self, searches: Sequence[Nearest]) -> Steps[None]:
         pages = yield from self._download()
         for start in range(0, len(pages), PAGES_PER_BATCH):
-            shelf = Shelf(self.snapshot.space.form, pages[start : start + PAGES_PER_BATCH])
+            decoded = DecodedPages(self.snapshot.space.form, pages[start : start + PAGES_PER_BATCH])
             for search in searches:
-                search.offer(shelf)
+                search.offer(decoded)
 
     def searched_whole(self) -> Steps[list[bytes]]:
         return self._download()

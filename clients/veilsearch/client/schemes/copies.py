@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from veilsearch.client.inputs.arguments import QuerySpec
 from veilsearch.client.metrics import Batch
 from veilsearch.client.metrics.forms import Form, boxed
-from veilsearch.client.schemes.base import Scheme
-from veilsearch.client.schemes.nearest import Goal, Nearest
+from veilsearch.client.schemes.base import PagedScheme
+from veilsearch.client.schemes.nearest import Nearest
 from veilsearch.client.store.records import Records, Rows, Stored
 from veilsearch.client.store.steps import Steps
 
 FIRST_NEAREST, WIDENING = 4, 4
 
 
-def orphaned(scheme: Scheme, copies: Batch, old: Records, new: Records) -> Steps[Rows]:
+def orphaned(scheme: PagedScheme, copies: Batch, old: Records, new: Records) -> Steps[Rows]:
     """The rows of the copies whose last record goes when `new` replaces `old`.
 
     Only a copy that equals one of `old` costs a search, for a duplicate that stays. An approximate scheme may
@@ -30,26 +31,26 @@ def orphaned(scheme: Scheme, copies: Batch, old: Records, new: Records) -> Steps
     leaving = set(_contents(form, old.objects)).difference(_contents(form, new.objects))
     contents = _contents(form, copies)
     suspects = {content: row for row, content in enumerate(contents) if content in leaving}
-    searches = yield from _search(scheme, copies[list(suspects.values())], Goal(None, radius=0.0))
+    searches = yield from _search(scheme, copies[list(suspects.values())], QuerySpec(None, radius=0.0))
     for search in searches:
         staying = [hit.object for _, hit in search.best if hit.id not in removed]
         leaving.difference_update(_contents(form, _batch(copies, staying)))
     return np.flatnonzero([content in leaving for content in contents])
 
 
-def nearest_staying(scheme: Scheme, objects: Batch, old: Records) -> Steps[Batch]:
+def nearest_staying(scheme: PagedScheme, objects: Batch, old: Records) -> Steps[Batch]:
     """For each object, that of the nearest record that is not in `old`. There must be one."""
     removed, found, k = set(old.ids), dict[int, Stored](), FIRST_NEAREST
     while rows := [row for row in range(len(objects)) if row not in found]:
-        for row, search in zip(rows, (yield from _search(scheme, objects[rows], Goal(k))), strict=True):
+        for row, search in zip(rows, (yield from _search(scheme, objects[rows], QuerySpec(k))), strict=True):
             if staying := [hit for _, hit in search.best if hit.id not in removed]:
                 found[row] = staying[0]
         k *= WIDENING
     return _batch(objects, [found[row].object for row in range(len(objects))])
 
 
-def _search(scheme: Scheme, objects: Batch, goal: Goal) -> Steps[list[Nearest]]:
-    searches = [Nearest(scheme.snapshot.space, objects[row : row + 1], goal) for row in range(len(objects))]
+def _search(scheme: PagedScheme, objects: Batch, spec: QuerySpec) -> Steps[list[Nearest]]:
+    searches = [Nearest(scheme.snapshot.space, objects[row : row + 1], spec) for row in range(len(objects))]
     if searches:
         yield from scheme.search(searches)
     return searches

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from veilsearch.client import sealing
+from veilsearch.client.crypto import sealing
 from veilsearch.client.metrics import Matrix
 from veilsearch.client.schemes import draws
 from veilsearch.v1.chain import split_addresses

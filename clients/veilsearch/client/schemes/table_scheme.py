@@ -6,11 +6,11 @@ from typing import ClassVar, Generic, TypeVar
 
 import msgspec
 
-from veilsearch.client.schemes.base import Places, Scheme
+from veilsearch.client.schemes.base import PagedScheme, Places
 from veilsearch.client.store.records import Records
 from veilsearch.client.store.snapshot import Draft
 from veilsearch.client.store.steps import Steps
-from veilsearch.client.store.table import NewRow, Table, TableRoot
+from veilsearch.client.store.table import NewRow, RowTable, TableRoot
 
 
 class IndexRoot(msgspec.Struct, array_like=True, kw_only=True):
@@ -22,9 +22,9 @@ class IndexRoot(msgspec.Struct, array_like=True, kw_only=True):
 R = TypeVar("R", bound=IndexRoot)
 
 
-class TableScheme(Scheme, Generic[R]):
+class TableScheme(PagedScheme, Generic[R]):
     root_type: type[R]
-    reads_cells: ClassVar[bool] = False  # whole, by `Table.in_cells`; only then does a write pin them
+    reads_cells: ClassVar[bool] = False  # whole, by `RowTable.in_cells`; only then does a write pin them
 
     @cached_property
     def root(self) -> R:
@@ -32,8 +32,8 @@ class TableScheme(Scheme, Generic[R]):
         return msgspec.msgpack.decode(self.snapshot.state.index, type=self.root_type)
 
     @property
-    def table(self) -> Table:
-        return Table(self.snapshot, self.root.table)
+    def table(self) -> RowTable:
+        return RowTable(self.snapshot, self.root.table)
 
     def locate(self, places: Collection[int] | None) -> Steps[dict[int, bytes]]:
         return self.table.locate(places)

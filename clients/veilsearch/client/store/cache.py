@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from cachetools import LRUCache
 
-from veilsearch.client.sealing import Kind, PageCipher
+from veilsearch.client.crypto.sealing import Kind, PageCipher
 from veilsearch.v1.chain import address_of
 
 T = TypeVar("T")

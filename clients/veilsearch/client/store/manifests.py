@@ -7,10 +7,10 @@ from typing import Self
 import msgspec
 from cryptography.exceptions import InvalidSignature
 
-from veilsearch.client import sealing
+from veilsearch.client.crypto import sealing
+from veilsearch.client.crypto.keys import Key, Secrets
+from veilsearch.client.crypto.sealing import Kind, PageCipher
 from veilsearch.client.errors import Damaged, InvalidInput
-from veilsearch.client.keys import Key, Secrets
-from veilsearch.client.sealing import Kind, PageCipher
 from veilsearch.client.store.state import State
 from veilsearch.v1 import chain
 from veilsearch.v1.chain import Version

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from veilsearch.client.sealing import Kind
+from veilsearch.client.crypto.sealing import Kind
 from veilsearch.client.store.snapshot import Draft, Snapshot
 from veilsearch.client.store.steps import Steps
 

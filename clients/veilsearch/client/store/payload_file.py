@@ -4,10 +4,10 @@ import io
 import os
 from collections.abc import Callable, Iterable, Iterator
 
-from veilsearch.client import sealing
+from veilsearch.client.crypto import sealing
 from veilsearch.client.errors import IntegrityError, InvalidInput
 from veilsearch.client.store.payloads import CHUNK_BYTES, Reference, chunk_cipher
-from veilsearch.client.store.session import View
+from veilsearch.client.store.view import View
 from veilsearch.v1.blobs_pb2 import GetRequest, Range
 from veilsearch.v1.chain import address_of
 from veilsearch.v1.limits import ADDRESS_BYTES, MAX_PAYLOAD_BYTES, MAX_RANGES

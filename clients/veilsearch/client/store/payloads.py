@@ -12,10 +12,10 @@ from functools import partial
 from random import SystemRandom
 from typing import BinaryIO, NamedTuple, Self
 
-from veilsearch.client import sealing
+from veilsearch.client.crypto import sealing
+from veilsearch.client.crypto.keys import Secrets
 from veilsearch.client.errors import InvalidInput, PermissionDenied, Unavailable
-from veilsearch.client.keys import Secrets
-from veilsearch.client.store.session import Transaction
+from veilsearch.client.store.view import Transaction
 from veilsearch.v1.blobs_pb2 import PutRequest
 from veilsearch.v1.chain import address_of
 from veilsearch.v1.limits import ADDRESS_BYTES, MAX_PAYLOAD_BYTES, PART_BYTES
@@ -53,7 +53,7 @@ class Reference(NamedTuple):
         return self.hashes_at + self.chunks * ADDRESS_BYTES
 
 
-class Source:
+class PayloadSource:
     """A user's payload, which may have to be read again if its upload is cut."""
 
     def __init__(self, payload: Payload, label: str) -> None:
@@ -115,7 +115,7 @@ class Source:
         return InvalidInput(f"cannot read the payload of {self._label}: {error}")
 
 
-def upload(transaction: Transaction, sources: Sequence[Source]) -> list[Reference]:
+def upload(transaction: Transaction, sources: Sequence[PayloadSource]) -> list[Reference]:
     """Upload under the write's lease, in one call. The order is random, since the caller's shows classes."""
     slot, lease = transaction.slot, transaction.lease
     references: dict[int, Reference] = {}
@@ -141,7 +141,7 @@ def upload(transaction: Transaction, sources: Sequence[Source]) -> list[Referenc
 
 
 def _sealed(
-    source: Source, secrets: Secrets, address: bytes, done: Callable[[Reference], None]
+    source: PayloadSource, secrets: Secrets, address: bytes, done: Callable[[Reference], None]
 ) -> Iterator[bytes]:
     size = 0
 

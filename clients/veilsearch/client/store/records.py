@@ -10,9 +10,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from veilsearch.client.crypto.sealing import Kind
+from veilsearch.client.inputs.filters import Filter
 from veilsearch.client.metrics import Batch
 from veilsearch.client.metrics.forms import Form, boxed, spans
-from veilsearch.client.sealing import Kind
 from veilsearch.client.store.snapshot import Draft, Snapshot
 from veilsearch.client.store.steps import Steps, fetch
 
@@ -64,6 +65,11 @@ class Records:
     def among(self, ids: Container[str]) -> NDArray[np.bool_]:
         return np.fromiter(map(ids.__contains__, self.ids), bool, len(self))
 
+    def passing(self, where: Filter | None) -> Self:
+        return (
+            self if where is None else self[np.fromiter(map(where.matcher(), self.metadata), bool, len(self))]
+        )
+
     def nbytes(self, form: Form) -> NDArray[np.int64]:
         """About how many bytes each takes in a page."""
         details = sum(
@@ -97,7 +103,7 @@ def write_pages(draft: Draft, records: Records, sizes: Sequence[int]) -> list[by
     return [draft.put(Kind.RECORDS, page) for page in encode_pages(draft.snapshot.space.form, records, sizes)]
 
 
-class Shelf:
+class DecodedPages:
     """The records of some pages, with all their objects in one batch."""
 
     def __init__(self, form: Form, plaintexts: Iterable[bytes]) -> None:
@@ -110,7 +116,7 @@ class Shelf:
         return self.starts[-1]
 
     def __getitem__(self, row: int) -> Stored:
-        """Its object is not a view, which would keep the whole shelf alive as long as one hit."""
+        """Its object is not a view, which would keep all the pages alive as long as one hit."""
         page = bisect_right(self.starts, row) - 1
         if (details := self._decoded.get(page)) is None:
             details = self._decoded[page] = self._details(page)
@@ -134,5 +140,5 @@ class Shelf:
         return ids, metadata or [b""] * len(ids), payloads or [b""] * len(ids)
 
 
-def read_pages(snapshot: Snapshot, addresses: Iterable[bytes]) -> Steps[Shelf]:
-    return Shelf(snapshot.space.form, (yield from fetch(addresses, Kind.RECORDS)))
+def read_pages(snapshot: Snapshot, addresses: Iterable[bytes]) -> Steps[DecodedPages]:
+    return DecodedPages(snapshot.space.form, (yield from fetch(addresses, Kind.RECORDS)))

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from veilsearch.client.sealing import Kind
+from veilsearch.client.crypto.sealing import Kind
 from veilsearch.client.store.snapshot import Draft, Snapshot
 from veilsearch.client.store.steps import Steps, fetch, together
 

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
+from veilsearch.client.crypto.keys import Key
 from veilsearch.client.errors import IntegrityError, PermissionDenied, Unavailable
-from veilsearch.client.keys import Key
-from veilsearch.client.link.driver import Driver
-from veilsearch.client.link.meter import Meter
-from veilsearch.client.link.transport import Unanswered
 from veilsearch.client.store import manifests
 from veilsearch.client.store.cache import Cache, Section
 from veilsearch.client.store.manifests import Epoch
 from veilsearch.client.store.state import State
 from veilsearch.client.store.versions import History, Versions, check_descends, check_not_older
+from veilsearch.client.transport.base import Unanswered
+from veilsearch.client.transport.driver import Driver
+from veilsearch.client.transport.meter import Meter
 from veilsearch.v1 import chain
 from veilsearch.v1.chain import NO_VERSION, Version
 from veilsearch.v1.index_pb2 import Answers, DropRequest, Held, Lookup, ReadRequest, Row, Rows, WriteRequest
@@ -50,7 +50,7 @@ class _Changes(NamedTuple):
     rows: bytes = b""
 
 
-class Moved(Exception):
+class HeadChanged(Exception):
     """The head is not the one that an attempt began on, so the attempt must begin again."""
 
 
@@ -61,7 +61,6 @@ class Slot:
         self.hints: dict[Any, Any] = {}
         self.writing = threading.RLock()  # one client's threads queue here, which is cheaper than racing
         self._versions, self._cache = versions, cache
-        self.holder: Any = None  # what keeps an oblivious collection's state, until the client closes it
         self._head: TrustedHead | None = None
         self._adopting = threading.Lock()
 
@@ -73,6 +72,10 @@ class Slot:
         remembered, head = self.remembered(), self._head
         known = max(remembered, head.version) if head else remembered
         return self._adopt(self._ask_for_head(known, meter), known)
+
+    def forget(self) -> None:
+        """Drop the head that is held in memory, so that the next call asks the server."""
+        self._head = None
 
     def accept(self, *, revoked: bool) -> bool:
         """Trust the head that the server shows now. Return whether it would otherwise be refused."""
@@ -113,7 +116,9 @@ class Slot:
         if head.contents:
             manifest = Manifest(write_id=os.urandom(LEASE_BYTES))
             head.contents.epoch.seal_state(manifest, head.contents.state)
-            with suppress(Moved, PermissionDenied):  # another write does as well, and a reader can only pin
+            with suppress(
+                HeadChanged, PermissionDenied
+            ):  # another write does as well, and a reader can only pin
                 self.commit(head.version, manifest, Meter())
 
     def fetch(
@@ -126,7 +131,7 @@ class Slot:
     ) -> tuple[dict[bytes, bytes], list[bytes]]:
         """Sealed pages by their true address, and the answers to lookups in the table at `sequence`.
 
-        With `held`, raise Moved unless it is still the head.
+        With `held`, raise HeadChanged unless it is still the head.
         """
         # Sorted, so that the order does not show which pages the client expects most from.
         pieces = chain.in_pieces(b"".join(sorted(addresses)))
@@ -140,7 +145,7 @@ class Slot:
         replies = self.driver.read(requests, meter)
         if held and replies[0].HasField("head"):
             self._adopt(replies[0].head, held)
-            raise Moved
+            raise HeadChanged
         pages = {chain.address_of(page): page for reply in replies for page in reply.pages}
         return pages, _answers(b"".join(reply.answers for reply in replies)) if lookups else []
 
@@ -157,7 +162,7 @@ class Slot:
         retired: Sequence[bytes] = (),
         rows: Sequence[Row] = (),
     ) -> None:
-        """Upload the last pages and swap the head, in one round. Raise Moved if another write came first."""
+        """Upload the last pages and swap the head, in one round. Raise HeadChanged if another write won."""
         in_order = Rows(rows=sorted(rows, key=lambda row: row.number))
         changes = _Changes(b"".join(sorted(added)), b"".join(sorted(retired)), in_order.SerializeToString())
         signed = self._sign(manifest, parent, changes)
@@ -165,7 +170,7 @@ class Slot:
         self._swap_head(parent, chain.link_of(signed, manifest), lambda: self.driver.write(requests, meter))
 
     def drop(self, parent: Version) -> None:
-        """Commit a tombstone. Raise Moved if another write came first."""
+        """Commit a tombstone. Raise HeadChanged if another write came first."""
         manifest = Manifest(write_id=os.urandom(LEASE_BYTES), dropped=True)
         signed = self._sign(manifest, parent, _Changes())
 
@@ -193,12 +198,12 @@ class Slot:
             raise IntegrityError("the server neither stored the commit nor showed the one that came first")
         # If a reply was lost and the commit sent again, its link is in the chain all the same.
         if reply.links[0] != link:
-            raise Moved
+            raise HeadChanged
 
     def commit_and_fetch(
         self, parent: Version, manifest: Manifest, addresses: Sequence[bytes], meter: Meter
     ) -> dict[bytes, bytes]:
-        """Commit a manifest alone and then fetch pages, in one round. Raise Moved if it is not the head."""
+        """Commit a manifest alone and then fetch pages, in one round. Raise HeadChanged if it lost."""
         signed = self._sign(manifest, parent, _Changes())
         request = ReadRequest(slot=self.address, commit=signed, addresses=b"".join(sorted(addresses)))
         request.permit = self.permit(manifest.write_id)
@@ -207,7 +212,7 @@ class Slot:
         if replies[0].HasField("head"):
             if self.refresh(meter).version == parent:
                 raise IntegrityError("the server neither stored the commit nor showed one that came first")
-            raise Moved
+            raise HeadChanged
         self._adopt(Head(signed=signed, links=[chain.link_of(signed, manifest)]), parent)
         return {chain.address_of(page): page for reply in replies for page in reply.pages}
 

@@ -8,14 +8,14 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from veilsearch.client import sealing
-from veilsearch.client.keys import Secrets
-from veilsearch.client.link.meter import LinkTimes
+from veilsearch.client.crypto import sealing
+from veilsearch.client.crypto.keys import Secrets
+from veilsearch.client.crypto.sealing import Kind, PageCipher
 from veilsearch.client.metrics import Metric, Space, open_space
-from veilsearch.client.sealing import Kind, PageCipher
 from veilsearch.client.store.cache import Section
 from veilsearch.client.store.state import State
 from veilsearch.client.store.steps import Steps, fetch
+from veilsearch.client.transport.meter import LinkTimes
 from veilsearch.v1.chain import address_of
 from veilsearch.v1.index_pb2 import Row
 

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterable, Mapping
 from typing import Any, Final, Literal, TypeAlias, TypeVar
 
-from veilsearch.client.sealing import Kind
+from veilsearch.client.crypto.sealing import Kind
 from veilsearch.v1.index_pb2 import Answer, Lookup
 from veilsearch.v1.solver_pb2 import Problem, Solution
 
@@ -30,7 +30,7 @@ def fetch(addresses: Iterable[bytes], kind: Kind) -> Steps[list[bytes]]:
 
 
 def look_up(lookup: Lookup) -> Steps[Answer]:
-    """Pages that come with the answer can then be fetched without a round. Schemes use `Table` instead."""
+    """Pages that come with the answer can then be fetched without a round. Schemes use `RowTable` instead."""
     asked = lookup.SerializeToString()
     return Answer.FromString((yield {asked: LOOKUP})[asked])
 

@@ -16,11 +16,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from veilsearch.client.crypto.sealing import PAGE_OVERHEAD, Kind
 from veilsearch.client.errors import IntegrityError
 from veilsearch.client.metrics.forms import spans
-from veilsearch.client.sealing import PAGE_OVERHEAD, Kind
 from veilsearch.client.store.paged_list import EMPTY, PAGE_ENTRIES, PagedList
-from veilsearch.client.store.records import Records, Shelf, encode_pages, read_pages
+from veilsearch.client.store.records import DecodedPages, Records, encode_pages, read_pages
 from veilsearch.client.store.sealed_map import SealedMap
 from veilsearch.client.store.snapshot import Draft, Snapshot, shuffled
 from veilsearch.client.store.steps import Steps, look_up, together
@@ -52,7 +52,7 @@ class NewRow(NamedTuple):
     place: int | None = None  # of the row that it replaces
 
 
-class Table:
+class RowTable:
     """Each lookup takes one round when the directory is cached. It gives places, and `read` then gives
     their records without another, since their pages came with the answer."""
 
@@ -127,7 +127,7 @@ class Table:
             raise _altered()
         return list(answer.rows)
 
-    def read(self, places: Sequence[int]) -> Steps[Shelf]:
+    def read(self, places: Sequence[int]) -> Steps[DecodedPages]:
         """The records of these rows, a page for each in turn."""
         return (yield from read_pages(self._snapshot, (yield from self._live_addresses(places))))
 

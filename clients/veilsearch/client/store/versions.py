@@ -16,10 +16,11 @@ from uuid import uuid4
 import msgspec
 from filelock import FileLock
 
-from veilsearch.client import disk, sealing
+from veilsearch.client.crypto import sealing
+from veilsearch.client.crypto.keys import Key
+from veilsearch.client.crypto.sealing import Kind, PageCipher
 from veilsearch.client.errors import IntegrityError, Unavailable
-from veilsearch.client.keys import Key
-from veilsearch.client.sealing import Kind, PageCipher
+from veilsearch.client.support import disk
 from veilsearch.v1 import chain
 from veilsearch.v1.chain import NO_VERSION, Version
 from veilsearch.v1.limits import HISTORY_LINKS

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from veilsearch.client.crypto.sealing import PAGE_OVERHEAD, size_class
+from veilsearch.client.inputs.arguments import QuerySpec
 from veilsearch.client.metrics import Batch, Matrix, Space
 from veilsearch.client.metrics.forms import boxed
-from veilsearch.client.schemes.nearest import Goal, Nearest
-from veilsearch.client.sealing import PAGE_OVERHEAD, size_class
-from veilsearch.client.store.records import Records, Rows, Shelf, encode_pages
+from veilsearch.client.schemes.nearest import Nearest
+from veilsearch.client.store.records import DecodedPages, Records, Rows, encode_pages
 
 NORMS = ("l1", "l2", "linf")  # under these, a box's nearest and furthest points are found axis by axis
 MEDOID_CANDIDATES = 64
@@ -34,9 +35,9 @@ class _Buckets:
     def search(self, query: Batch, k: int, buckets: Sequence[Rows]) -> Answer:
         if not buckets:
             return Answer([], 0, 0)
-        sizes, nearest = [len(rows) for rows in buckets], Nearest(self.space, query, Goal(k))
+        sizes, nearest = [len(rows) for rows in buckets], Nearest(self.space, query, QuerySpec(k))
         pages = list(encode_pages(self.space.form, self._records[np.concatenate(buckets)], sizes))
-        nearest.offer(Shelf(self.space.form, pages))
+        nearest.offer(DecodedPages(self.space.form, pages))
         hits = [(distance, record.id) for distance, record in nearest.best]
         return Answer(hits, sum(sizes), sum(size_class(len(page) + PAGE_OVERHEAD) for page in pages))
 

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from veilsearch.client.errors import InvalidInput
-from veilsearch.client.extras import needs_extra
 from veilsearch.client.files.pictures import read_pictures
 from veilsearch.client.images import extract
 from veilsearch.client.images.decoding import decode
 from veilsearch.client.metrics import Batch
 from veilsearch.client.metrics.forms import boxed
 from veilsearch.client.store.snapshot import Progress, no_progress
+from veilsearch.client.support.extras import needs_extra
 
 with needs_extra("images", "reading images"):
     from PIL import Image, ImageEnhance, ImageFilter, ImageOps

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from veilsearch.client import InvalidInput, reading
-from veilsearch.client.link.meter import LinkTimes, Meter
+from veilsearch.client import InvalidInput
+from veilsearch.client.engines.paged.reader import PagedReader
+from veilsearch.client.inputs.arguments import QuerySpec
 from veilsearch.client.metrics import Batch, Matrix
 from veilsearch.client.metrics.forms import boxed
-from veilsearch.client.schemes.nearest import Goal, Nearest
-from veilsearch.client.store.session import View
+from veilsearch.client.schemes.nearest import Nearest
+from veilsearch.client.store.view import View
+from veilsearch.client.transport.meter import LinkTimes, Meter
 from veilsearch.simulator.studies import published
 from veilsearch.simulator.studies.baselines import Anony, Dbh
 from veilsearch.simulator.studies.report import Run
@@ -124,13 +126,13 @@ def _traced(reader: Reader, method: Method, options: Mapping[str, Any], query: B
 
         view.snapshot.space = replace(space, distances=counting)
         view.snapshot.times = LinkTimes()  # the paper ranks by bytes, so `auto` plans as on a short link
-        nearest = Nearest(view.snapshot.space, query, Goal(1))
-        view.run(reading.Reader(view, options).scheme.search([nearest]))
+        nearest = Nearest(view.snapshot.space, query, QuerySpec(1))
+        view.run(PagedReader(view, options).scheme.search([nearest]))
         return nearest
 
     before = reader.proxy.counters() if reader.proxy else None
     started_s, meter = time.thread_time(), Meter()
-    nearest = reader.collection._session.read(search, meter)
+    nearest = reader.collection._engine.run(search, meter)
     cost, cpu_s = meter.cost(), time.thread_time() - started_s
     wire_bytes = cost.bytes_sent + cost.bytes_received
     if reader.proxy and before:

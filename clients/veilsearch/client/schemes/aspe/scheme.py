@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from veilsearch.client.crypto.sealing import Kind
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.metrics import Batch, Matrix
 from veilsearch.client.metrics.distances import unit
@@ -15,7 +16,6 @@ from veilsearch.client.schemes.base import Options, Places
 from veilsearch.client.schemes.copies import orphaned
 from veilsearch.client.schemes.lsh_scheme import LshRoot, LshScheme, Recall, Tables
 from veilsearch.client.schemes.nearest import Nearest
-from veilsearch.client.sealing import Kind
 from veilsearch.client.store.records import Records
 from veilsearch.client.store.snapshot import Draft
 from veilsearch.client.store.steps import Steps, together
@@ -74,10 +74,10 @@ class Aspe(LshScheme[Root]):
         return (yield from self.write_rows(draft, removed, added, rows))
 
     def search(self, searches: Sequence[Nearest]) -> Steps[None]:
-        goal, side = searches[0].goal, (yield from self._side(self.root.for_queries))
+        spec, side = searches[0].spec, (yield from self._side(self.root.for_queries))
         vectors = self._vectors(np.concatenate([search.query for search in searches]))
         # A filter, a radius or a large k reaches beyond the neighbours that the cells were planned for.
-        plain = goal.where is None and goal.radius == math.inf and (goal.k or math.inf) <= 2 * lsh.NEIGHBOURS
+        plain = spec.where is None and spec.radius == math.inf and (spec.k or math.inf) <= 2 * lsh.NEIGHBOURS
         cells = self.lsh.tags(vectors) if plain else [b""] * len(searches)
         yield from together(map(self._search, searches, vectors, cells, [side] * len(searches)))
 
@@ -92,14 +92,14 @@ class Aspe(LshScheme[Root]):
     def _search(self, nearest: Nearest, vector: Matrix, tags: bytes, side: Side) -> Steps[None]:
         """The server ranks the rows under the tags or, without any, all. More are asked for until enough."""
         table, trapdoor, blur = self.table, side.trapdoor(vector), side.blur(vector)
-        limit = (nearest.goal.k or lsh.NEIGHBOURS) * (WIDENING if nearest.goal.where else 1) + SPARE
+        limit = (nearest.spec.k or lsh.NEIGHBOURS) * (WIDENING if nearest.spec.where else 1) + SPARE
         seen: set[int] = set()
         while True:
             places, ranked = yield from table.by_product(trapdoor, limit, tags)
-            shelf = yield from table.read(places)
-            distances = nearest.space.distances(nearest.query, shelf.objects)[0] if places else np.empty(0)
+            decoded = yield from table.read(places)
+            distances = nearest.space.distances(nearest.query, decoded.objects)[0] if places else np.empty(0)
             new = np.flatnonzero([place not in seen for place in places])
-            nearest.rank(shelf, new, distances[new])
+            nearest.rank(decoded, new, distances[new])
             nearest.offered = ranked
             seen.update(places)
             if len(seen) == len(table):

@@ -13,8 +13,8 @@ log = logging.getLogger("veilsearch")
 
 
 def advise(snapshot: Snapshot, finished: Sequence[Nearest]) -> None:
-    state, hints, goal = snapshot.state, snapshot.hints, finished[0].goal
-    plain = goal.where is None and goal.k is not None and goal.k <= LARGEST_K
+    state, hints, spec = snapshot.state, snapshot.hints, finished[0].spec
+    plain = spec.where is None and spec.k is not None and spec.k <= LARGEST_K
     if not plain or state.metric not in METRICS or state.count < FEWEST_RECORDS or "advised" in hints:
         return
     queries, shares = hints.get("read", (0, 0.0))

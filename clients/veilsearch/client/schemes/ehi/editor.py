@@ -15,7 +15,7 @@ from veilsearch.client.schemes.base import Places
 from veilsearch.client.schemes.ehi.entries import NUMBER, Entries, numbers_of
 from veilsearch.client.schemes.ehi.frontier import Frontier
 from veilsearch.client.schemes.ehi.tree import Top, Tree, Visited
-from veilsearch.client.schemes.ehi.writer import Writer
+from veilsearch.client.schemes.ehi.writer import TreeWriter
 from veilsearch.client.store.records import Records, read_pages
 from veilsearch.client.store.snapshot import Draft
 from veilsearch.client.store.steps import Steps, together
@@ -26,7 +26,7 @@ ROUTED_TOGETHER = 1024
 
 
 class Editor:
-    def __init__(self, draft: Draft, tree: Tree, top: Top, writer: Writer) -> None:
+    def __init__(self, draft: Draft, tree: Tree, top: Top, writer: TreeWriter) -> None:
         self._draft, self._tree, self._top, self._writer = draft, tree, top, writer
         self._leaves: dict[int, Records] = {}
         self._levels: list[dict[int, Visited]] = [{} for _ in range(tree.root.level)]
@@ -54,9 +54,9 @@ class Editor:
             known.update(found)
             for number, page in found.items():
                 self._writer.stored_parents.update(dict.fromkeys(numbers_of(page.entries.links), number))
-        shelf = yield from read_pages(self._tree.snapshot, addresses.values())
+        decoded = yield from read_pages(self._tree.snapshot, addresses.values())
         self._draft.retire(addresses.values())
-        for number, records in zip(addresses, shelf.by_page(), strict=True):
+        for number, records in zip(addresses, decoded.by_page(), strict=True):
             self._leaves[number] = records
             self._was_at.update(dict.fromkeys(records.ids, number))
 

@@ -6,15 +6,15 @@ from typing import Annotated, Literal
 import msgspec
 import numpy as np
 
-from veilsearch.client.schemes.base import Options, Places, Scheme
+from veilsearch.client.crypto.sealing import Kind
+from veilsearch.client.schemes.base import Options, PagedScheme, Places
 from veilsearch.client.schemes.copies import orphaned
 from veilsearch.client.schemes.ehi import search
 from veilsearch.client.schemes.ehi.advice import advise
 from veilsearch.client.schemes.ehi.editor import Editor
 from veilsearch.client.schemes.ehi.tree import Root, Tree
-from veilsearch.client.schemes.ehi.writer import Writer
+from veilsearch.client.schemes.ehi.writer import TreeWriter
 from veilsearch.client.schemes.nearest import Nearest
-from veilsearch.client.sealing import Kind
 from veilsearch.client.store.records import Records
 from veilsearch.client.store.snapshot import Draft
 from veilsearch.client.store.steps import Steps, together
@@ -30,7 +30,7 @@ class EhiOptions(Options, frozen=True):
     leaf_size: Annotated[int, msgspec.Meta(ge=2, le=4096)] | None = None
 
 
-class Ehi(Scheme):
+class Ehi(PagedScheme):
     exact = True
     server_learns = (
         "which pages are touched: repeated and nearby queries and, over time, which pages are neighbours"
@@ -66,7 +66,7 @@ class Ehi(Scheme):
         if len(pivots):
             pivots = pivots[np.cumsum(form.nbytes(pivots)) <= PIVOT_BYTES]
             tree.root.pivots = draft.put(Kind.INDEX, form.pack(pivots, [len(pivots)])[0])
-        writer = Writer(draft, tree, pivots, self.options.leaf_size)
+        writer = TreeWriter(draft, tree, pivots, self.options.leaf_size)
         yield from writer.finish((yield from writer.leaves(records)))
         return writer.places
 
@@ -78,7 +78,7 @@ class Ehi(Scheme):
             tree.space.spot_check(
                 np.concatenate([added.objects[:SPOT_CHECKED], top.entries.anchors[:SPOT_CHECKED], *known])
             )
-        writer = Writer(draft, tree, top.pivots, self.options.leaf_size)
+        writer = TreeWriter(draft, tree, top.pivots, self.options.leaf_size)
         return (yield from Editor(draft, tree, top, writer).apply(removed, added))
 
     def search(self, searches: Sequence[Nearest]) -> Steps[None]:

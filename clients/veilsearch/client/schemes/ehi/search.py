@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from veilsearch.client.crypto.sealing import Kind
 from veilsearch.client.metrics import Matrix
 from veilsearch.client.schemes.ehi.entries import LEVEL, Links, addresses_of
 from veilsearch.client.schemes.ehi.frontier import Frontier
 from veilsearch.client.schemes.ehi.tree import Top, Tree
 from veilsearch.client.schemes.nearest import Nearest
-from veilsearch.client.sealing import Kind
-from veilsearch.client.store.records import Rows, Shelf, read_pages
+from veilsearch.client.store.records import DecodedPages, Rows, read_pages
 from veilsearch.client.store.steps import Steps, fetch, together
 
 FIRST_RECORDS, RECORDS_PER_HIT = 48, 4  # the size of a lean first round, which only has to find a good γ
@@ -45,15 +45,15 @@ def planned(tree: Tree, top: Top, nearest: Nearest, sharing: int) -> Steps[None]
     On a long link the first round takes the leaves that would probably survive instead. `sharing` is
     how many searches share the rounds.
     """
-    frontier, goal = Frontier(tree, top, nearest.query, nearest.bound), nearest.goal
-    if (k := goal.k) is None:
+    frontier, spec = Frontier(tree, top, nearest.query, nearest.bound), nearest.spec
+    if (k := spec.k) is None:
         return (yield from _finish(tree, frontier, nearest))
     prices, records = tree.snapshot.times.prices(), FIRST_RECORDS + RECORDS_PER_HIT * k
     if prices is None and tree.root.level <= SHALLOW_LEVELS:
         yield from _read(tree, frontier, nearest, (yield from frontier.take_promising(records)))
         return (yield from _finish(tree, frontier, nearest))
 
-    kind = "ehi", k.bit_length(), goal.where is None, goal.excluded is None
+    kind = "ehi", k.bit_length(), spec.where is None, spec.excluded is None
     experience = tree.snapshot.hints.get(kind) or tree.snapshot.hints.setdefault(kind, _Experience())
     yield from _descend(frontier, records, k)
     to_anchor = frontier.to_anchor(k)
@@ -73,9 +73,9 @@ def planned(tree: Tree, top: Top, nearest: Nearest, sharing: int) -> Steps[None]
         pages = yield from fetching
 
     # The metric may be costly, so it sees only those of the later leaves that the first ones leave in doubt.
-    nearest.offer(Shelf(tree.space.form, pages[:FIRST_LEAVES]))
+    nearest.offer(DecodedPages(tree.space.form, pages[:FIRST_LEAVES]))
     if needed := list(compress(pages[FIRST_LEAVES:], bounds[FIRST_LEAVES:] <= nearest.bound)):
-        nearest.offer(Shelf(tree.space.form, needed))
+        nearest.offer(DecodedPages(tree.space.form, needed))
     frontier.prune(nearest.bound)
     yield from _finish(tree, frontier, nearest)
     if to_anchor and nearest.full:
@@ -108,7 +108,7 @@ def _worth_fetching(frontier: Frontier, forecasts: Matrix, leaves_per_round: flo
 
 
 def _finish(tree: Tree, frontier: Frontier, nearest: Nearest) -> Steps[None]:
-    k = nearest.goal.k
+    k = nearest.spec.k
     while k is not None and not nearest.full and len(frontier):
         # A filter has let too few through, so read as many more as its rate calls for.
         growth = max(GROWTH, 2 * k // len(nearest.best) if nearest.best else 16)

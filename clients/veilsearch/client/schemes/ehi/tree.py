@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from veilsearch.client.crypto.sealing import Kind
 from veilsearch.client.metrics import Batch, Matrix
 from veilsearch.client.schemes.ehi import entries
 from veilsearch.client.schemes.ehi.entries import Entries, Links, addresses_of, numbers_of
-from veilsearch.client.sealing import Kind
 from veilsearch.client.store.sealed_map import SealedMap
 from veilsearch.client.store.snapshot import Snapshot
 from veilsearch.client.store.steps import Steps, together

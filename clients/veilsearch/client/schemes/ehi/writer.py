@@ -9,6 +9,7 @@ from itertools import islice
 import msgspec
 import numpy as np
 
+from veilsearch.client.crypto.sealing import Kind
 from veilsearch.client.metrics import Batch, Matrix
 from veilsearch.client.metrics.forms import spans
 from veilsearch.client.schemes.base import Places
@@ -16,7 +17,6 @@ from veilsearch.client.schemes.ehi import entries as encoding
 from veilsearch.client.schemes.ehi.entries import COUNT, LEVEL, Entries, Links, make_links, numbers_of
 from veilsearch.client.schemes.ehi.partition import partition
 from veilsearch.client.schemes.ehi.tree import Tree
-from veilsearch.client.sealing import Kind
 from veilsearch.client.store.records import Records, Rows, write_pages
 from veilsearch.client.store.snapshot import Draft, shuffled
 from veilsearch.client.store.steps import Steps
@@ -30,7 +30,7 @@ VALUES_PER_BATCH = 1 << 21
 LANDMARKS = 16
 
 
-class Writer:
+class TreeWriter:
     def __init__(self, draft: Draft, tree: Tree, pivots: Batch, leaf_size: int | None) -> None:
         self._draft, self._tree, self._root, self._space = draft, tree, tree.root, tree.space
         self._pivots, self._leaf_size = pivots, leaf_size

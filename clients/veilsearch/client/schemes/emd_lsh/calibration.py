@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from veilsearch.client.inputs.arguments import QuerySpec
 from veilsearch.client.metrics import Matrix, Space, emd
 from veilsearch.client.metrics.distances import l2
 from veilsearch.client.metrics.forms import boxed
 from veilsearch.client.schemes.lsh import NEIGHBOURS
-from veilsearch.client.schemes.nearest import Goal, Nearest
-from veilsearch.client.store.records import Records, Shelf, Stored
+from veilsearch.client.schemes.nearest import Nearest
+from veilsearch.client.store.records import DecodedPages, Records, Stored
 
 FEWEST_QUERIES, MOST_QUERIES = 16, 512
 POINTS_SQUARED = MOST_QUERIES * 16**2  # large signatures are slow to compare, so fewer are sampled
@@ -24,7 +25,9 @@ def measure_neighbours(space: Space, records: Records, centroids: Matrix) -> tup
         own = centroids[row : row + 1]
         bounds = l2(own, centroids)[0]
         tried = np.argpartition(bounds, min(BLOCKS[-1], len(bounds) - 1))[: BLOCKS[-1]]
-        nearest = Nearest(space, records.objects[row : row + 1], Goal(NEIGHBOURS, excluded=records.ids[row]))
+        nearest = Nearest(
+            space, records.objects[row : row + 1], QuerySpec(NEIGHBOURS, excluded=records.ids[row])
+        )
         for block in np.split(tried[np.argsort(bounds[tried])], BLOCKS[:-1]):
             nearest.offer(_Unstored(records[block[bounds[block] <= nearest.bound]]))
         if nearest.best:
@@ -33,8 +36,8 @@ def measure_neighbours(space: Space, records: Records, centroids: Matrix) -> tup
     return np.concatenate(gaps), float(np.quantile(furthest or [0], REACHED))
 
 
-class _Unstored(Shelf):
-    """As much of a shelf as a search looks at, for records that are in no page yet."""
+class _Unstored(DecodedPages):
+    """As much of DecodedPages as a search looks at, for records that are in no page yet."""
 
     def __init__(self, records: Records) -> None:
         self.objects, self._records = records.objects, records

@@ -78,9 +78,9 @@ class EmdLsh(LshScheme[Root]):
 
     def _search(self, nearest: Nearest) -> Steps[None]:
         """Only a search that its own cells cannot settle looks further: nearby, and at last everywhere."""
-        table, within_reach = self.table, nearest.goal.radius <= self.root.reach
+        table, within_reach = self.table, nearest.spec.radius <= self.root.reach
         seen: set[int] = set()
-        if nearest.goal.k is not None or within_reach:
+        if nearest.spec.k is not None or within_reach:
             for tags in self.lsh.widening(emd.centroids(nearest.query)[0]):
                 cells = yield from table.in_cells(tags)
                 yield from self._offer(nearest, {place for cell in cells.values() for place in cell}, seen)
@@ -89,9 +89,9 @@ class EmdLsh(LshScheme[Root]):
         yield from self._offer(nearest, set((yield from table.locate(None))), seen)
 
     def _offer(self, nearest: Nearest, places: set[int], seen: set[int]) -> Steps[None]:
-        shelf = yield from self.table.read(sorted(places - seen))
+        decoded = yield from self.table.read(sorted(places - seen))
         seen |= places
         if self.options.solver == "remote":
-            yield from offer_outsourced(nearest, shelf, DISGUISES[self.options.disguise])
+            yield from offer_outsourced(nearest, decoded, DISGUISES[self.options.disguise])
         else:
-            nearest.offer(shelf)
+            nearest.offer(decoded)

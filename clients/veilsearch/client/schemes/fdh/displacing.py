@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from veilsearch.client.limits import MAX_MAGNITUDE, MAX_OBJECT_BYTES
+from veilsearch.client.inputs.limits import MAX_MAGNITUDE, MAX_OBJECT_BYTES
 from veilsearch.client.metrics import Batch
 from veilsearch.client.metrics.forms import boxed
 from veilsearch.client.schemes import draws

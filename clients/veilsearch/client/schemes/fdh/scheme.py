@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from veilsearch.client.crypto.sealing import Kind
 from veilsearch.client.metrics import Batch
 from veilsearch.client.schemes import anchors
 from veilsearch.client.schemes.anchor_scheme import AnchorOptions, AnchorRoot, AnchorScheme
@@ -16,7 +17,6 @@ from veilsearch.client.schemes.fdh.calibration import Calibration, calibrate
 from veilsearch.client.schemes.fdh.displacing import MOVES, Move, displaced
 from veilsearch.client.schemes.gap import NO_ANCHOR, nearest_beyond, with_far_objects
 from veilsearch.client.schemes.nearest import Nearest
-from veilsearch.client.sealing import Kind
 from veilsearch.client.store.records import Records, Rows
 from veilsearch.client.store.snapshot import Draft
 from veilsearch.client.store.steps import Steps, together
@@ -52,7 +52,7 @@ class Fdh(AnchorScheme[Root]):
     def built_on(self) -> int:
         return self.root.built_on
 
-    def misfits(self, added: Batch) -> Steps[bool]:
+    def has_drifted(self, added: Batch) -> Steps[bool]:
         """Whether one of them has no anchor to stand in for it. A build looks further, or refuses."""
         if not self.root.gap or self._move:
             return False
@@ -92,20 +92,20 @@ class Fdh(AnchorScheme[Root]):
         yield from together(loads)
 
     def _search(self, nearest: Nearest, bitmap: bytes) -> Steps[None]:
-        goal, table, given, space = nearest.goal, self.table, self.options.candidates, nearest.space
+        spec, table, given, space = nearest.spec, self.table, self.options.candidates, nearest.space
         needed = self.root.calibration.candidates
-        limit = max(given or needed(goal.k or RADIUS_HITS), goal.k or 0) + (goal.excluded is not None)
-        plain = goal.k is not None and goal.where is None
+        limit = max(given or needed(spec.k or RADIUS_HITS), spec.k or 0) + (spec.excluded is not None)
+        plain = spec.k is not None and spec.where is None
         seen: set[int] = set()
         distances = np.empty(0)
         while True:
             places = [place for place in (yield from table.by_hamming(bitmap, limit)) if place not in seen]
             seen.update(places)
-            nearest.offer(shelf := (yield from table.read(places)))
+            nearest.offer(decoded := (yield from table.read(places)))
             if plain or limit >= len(table) or (given and math.isfinite(nearest.bound)):
                 return
             # A filter or a radius reaches as far as a plain search for all that lies within its bound.
-            distances = np.append(distances, space.distances(nearest.query, shelf.objects))
+            distances = np.append(distances, space.distances(nearest.query, decoded.objects))
             wanted = needed(max(int((distances <= nearest.bound).sum()), 1))
             if wanted <= limit:
                 return

@@ -13,14 +13,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from veilsearch.client.crypto.sealing import Kind, keyed_tag
 from veilsearch.client.metrics import Matrix
 from veilsearch.client.schemes.anchor_scheme import AnchorRoot
 from veilsearch.client.schemes.base import Places
-from veilsearch.client.sealing import Kind, keyed_tag
 from veilsearch.client.store.records import Records, Rows
 from veilsearch.client.store.snapshot import Draft, Snapshot
 from veilsearch.client.store.steps import Steps
-from veilsearch.client.store.table import NewRow, Table
+from veilsearch.client.store.table import NewRow, RowTable
 
 # `low` and `high` bound its records' distances to the bucket's anchor. A place with no records is free.
 CELL = np.dtype(
@@ -51,7 +51,7 @@ class Filing(NamedTuple):
 
 class Directory:
     def __init__(self, snapshot: Snapshot, root: Root) -> None:
-        self.root, self.table, self._snapshot = root, Table(snapshot, root.table), snapshot
+        self.root, self.table, self._snapshot = root, RowTable(snapshot, root.table), snapshot
         self._secret = snapshot.secret("mpt")
 
     def cells(self) -> Steps[Cells]:

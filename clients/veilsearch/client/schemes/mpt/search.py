@@ -25,7 +25,7 @@ class Searcher:
 
     def search(self, nearest: Nearest) -> Steps[None]:
         bounds, promise = self._bounds(nearest)
-        k, unread = nearest.goal.k, self._live  # shared, but copied before it is reordered
+        k, unread = nearest.spec.k, self._live  # shared, but copied before it is reordered
         if k is not None:
             wanted = max(self.candidates or FIRST_CANDIDATES + CANDIDATES_PER_HIT * k, k + 1)
             # Only records that were read bound γ: an anchor may be deleted, or fail the filter.

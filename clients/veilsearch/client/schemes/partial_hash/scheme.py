@@ -96,35 +96,35 @@ class PartialHash(TableScheme[Root]):
 
     def search(self, searches: Sequence[Nearest]) -> Steps[None]:
         queries, revealed = self._bits(np.concatenate([search.query for search in searches])), self._masks()
-        goal = searches[0].goal
-        if goal.where is None or goal.k is None:
+        spec = searches[0].spec
+        if spec.where is None or spec.k is None:
             yield from together(map(self._look_up, searches, queries, [revealed] * len(searches)))
             return
         # The k nearest that pass a filter may lie anywhere. Reading everything finds them and reveals no bit.
         places = list((yield from self.table.locate(None)))
         for start in range(0, len(places), ROWS_PER_SCAN):
-            shelf = yield from self.table.read(places[start : start + ROWS_PER_SCAN])
+            decoded = yield from self.table.read(places[start : start + ROWS_PER_SCAN])
             for nearest in searches:
-                nearest.offer(shelf)
+                nearest.offer(decoded)
 
     def _look_up(self, nearest: Nearest, query: Bits, revealed: Bits) -> Steps[None]:
         """If any bit is hidden, every candidate is fetched: a choice among them would tell of that bit.
 
         Otherwise the server can rank them, so it is first asked for only the nearest.
         """
-        table, radius, k = self.table, self.options.probe_radius, nearest.goal.k
+        table, radius, k = self.table, self.options.probe_radius, nearest.spec.k
         [key], limits = _packed(query[None]), [len(table)]
         if k is not None and not self.anonymous and revealed.any(axis=0).all():
             limits.insert(0, 2 * k + SPARE)
         seen: set[int] = set()
         for limit in limits:
             places, nearest.offered = yield from table.within(key, _packed(revealed), radius, limit)
-            if not len(shelf := (yield from table.read([place for place in places if place not in seen]))):
+            if not len(decoded := (yield from table.read([place for place in places if place not in seen]))):
                 return
-            if not masks.matching(self._unpacked(shelf.objects), query, revealed, radius).all():
+            if not masks.matching(self._unpacked(decoded.objects), query, revealed, radius).all():
                 raise IntegrityError("the server sent a record that does not match the query; run `verify`")
-            distances = nearest.space.distances(nearest.query, shelf.objects)[0]
-            nearest.rank(shelf, np.arange(len(shelf)), distances)
+            distances = nearest.space.distances(nearest.query, decoded.objects)[0]
+            nearest.rank(decoded, np.arange(len(decoded)), distances)
             if len(places) < limit or len(places) == len(table) or distances.max() > nearest.bound:
                 return
             seen.update(places)

@@ -6,22 +6,24 @@ Every block's page is read whatever the filter, so which pages are read says not
 import numpy as np
 from numpy.typing import NDArray
 
-from veilsearch.client.filters import Filter
-from veilsearch.client.schemes.nearest import Goal
+from veilsearch.client.inputs.arguments import QuerySpec
+from veilsearch.client.inputs.filters import Filter
 from veilsearch.client.schemes.sketch.layout import SLOTS, Entry, decode_documents
-from veilsearch.client.schemes.sketch.resident import Eligible, Resident
+from veilsearch.client.schemes.sketch.loaded import Eligible, LoadedCodes
 from veilsearch.client.store.snapshot import Snapshot
 from veilsearch.client.store.steps import Steps
 
 FILTERS_KEPT = 32
 
 
-def passing(snapshot: Snapshot, resident: Resident, everything: Eligible, goal: Goal) -> Steps[Eligible]:
-    assert goal.where
-    directory, known = everything.directory, resident.filtered.get(goal.where)
+def passing(
+    snapshot: Snapshot, loaded: LoadedCodes, everything: Eligible, spec: QuerySpec
+) -> Steps[Eligible]:
+    assert spec.where
+    directory, known = everything.directory, loaded.filtered.get(spec.where)
     if known and known.directory.pages == directory.pages:
         return known
-    bits = yield from _verdicts(snapshot, directory.entries, goal.where, known)
+    bits = yield from _verdicts(snapshot, directory.entries, spec.where, known)
     # In a block without metadata, free slots pass or fail with the rest.
     counts = np.minimum(np.bitwise_count(bits).sum(axis=1, dtype=int), [e.records for e in directory.entries])
     total = int(counts.sum())
@@ -32,7 +34,7 @@ def passing(snapshot: Snapshot, resident: Resident, everything: Eligible, goal: 
         directory, np.minimum(directory.per_cell(counts, len(shares)), shares), total, bits.ravel()
     )
     # A new dict, since other threads may be reading the old one.
-    resident.filtered = dict([*resident.filtered.items(), (goal.where, eligible)][-FILTERS_KEPT:])
+    loaded.filtered = dict([*loaded.filtered.items(), (spec.where, eligible)][-FILTERS_KEPT:])
     return eligible
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import msgspec
 
+from veilsearch.client.crypto.sealing import Kind
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.metrics import Batch
 from veilsearch.client.schemes.base import Options, Places
@@ -15,11 +16,10 @@ from veilsearch.client.schemes.copies import orphaned
 from veilsearch.client.schemes.nearest import Nearest
 from veilsearch.client.schemes.sketch.calibration import FEWEST_RECORDS, calibrate, trained
 from veilsearch.client.schemes.sketch.layout import SLOTS, Block, Directory, Root
+from veilsearch.client.schemes.sketch.loaded import LoadedCodes, encode_model_page
 from veilsearch.client.schemes.sketch.model import METRICS, STRAY_SHARE, Floats, Model
-from veilsearch.client.schemes.sketch.resident import Resident, encode_model_page
 from veilsearch.client.schemes.sketch.search import search
-from veilsearch.client.schemes.sketch.writer import Writer, page_shape
-from veilsearch.client.sealing import Kind
+from veilsearch.client.schemes.sketch.writer import BlockWriter, page_shape
 from veilsearch.client.store.records import Records
 from veilsearch.client.store.snapshot import Draft
 from veilsearch.client.store.steps import Steps
@@ -66,14 +66,14 @@ class Sketch(Brute):
     def forget(self, old: Records, new: Records) -> Steps[bool]:
         if (root := self._root) is None:
             return True
-        resident, _ = yield from Resident.load(self.snapshot, root)
-        return not len((yield from orphaned(self, old.objects[resident.model.holds(old.objects)], old, new)))
+        loaded, _ = yield from LoadedCodes.load(self.snapshot, root)
+        return not len((yield from orphaned(self, old.objects[loaded.model.holds(old.objects)], old, new)))
 
-    def misfits(self, added: Batch) -> Steps[bool]:
+    def has_drifted(self, added: Batch) -> Steps[bool]:
         if (root := self._root) is None:
             return False
-        resident, _ = yield from Resident.load(self.snapshot, root)
-        root = _counting(root, resident.model, resident.model.code(added).errors)
+        loaded, _ = yield from LoadedCodes.load(self.snapshot, root)
+        root = _counting(root, loaded.model, loaded.model.code(added).errors)
         surplus = root.strays - 2 * STRAY_SHARE * root.added
         return surplus > max(DRIFT_RECORDS, DRIFT_SHARE * self.snapshot.state.count)
 
@@ -85,7 +85,7 @@ class Sketch(Brute):
         sketch = trained(draft.state.metric, records.objects)
         draft.progress("training", 1, 1)
         root = Root(b"", (), *page_shape(self.snapshot.space.form, records), trained_on=len(records))
-        writer = Writer(draft, root, Directory((), []), sketch.model.code_bytes)
+        writer = BlockWriter(draft, root, Directory((), []), sketch.model.code_bytes)
         with ThreadPoolExecutor(1) as pool:  # calibrating is arithmetic, which runs well beside the rest
             plans = pool.submit(calibrate, sketch, records.objects)
             places = yield from writer.add(records, sketch.coded)
@@ -97,9 +97,9 @@ class Sketch(Brute):
     def edit(self, draft: Draft, removed: Places, added: Records) -> Steps[Places]:
         if (root := self._root) is None:
             return (yield from super().edit(draft, removed, added))
-        resident, everything = yield from Resident.load(self.snapshot, root)
-        model, places = resident.model, {}
-        writer = Writer(draft, root, everything.directory, model.code_bytes)
+        loaded, everything = yield from LoadedCodes.load(self.snapshot, root)
+        model, places = loaded.model, {}
+        writer = BlockWriter(draft, root, everything.directory, model.code_bytes)
         displaced = yield from writer.remove(set(removed.values()))
         if len(records := Records.join([added, displaced[~displaced.among(removed)]])):
             coded = model.code(records.objects)
@@ -138,8 +138,8 @@ class Sketch(Brute):
         """Metadata pages wait for the first filter: they can be far larger than the codes."""
         if self._root is None:
             return (yield from super().warm())
-        resident, everything = yield from Resident.load(self.snapshot, self._root)
-        yield from resident.warm(self.snapshot, everything.directory)
+        loaded, everything = yield from LoadedCodes.load(self.snapshot, self._root)
+        yield from loaded.warm(self.snapshot, everything.directory)
 
     def audit(self) -> Steps[None]:
         if self._root:

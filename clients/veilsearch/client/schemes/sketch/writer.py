@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from veilsearch.client.crypto.sealing import PAGE_OVERHEAD, Kind, padme
 from veilsearch.client.metrics.forms import Form
 from veilsearch.client.schemes.base import Places
 from veilsearch.client.schemes.sketch.layout import (
@@ -22,7 +23,6 @@ from veilsearch.client.schemes.sketch.layout import (
 )
 from veilsearch.client.schemes.sketch.model import CHUNK_VALUES, Coded, Integers
 from veilsearch.client.schemes.sketch.ranking import NONE, by_cell
-from veilsearch.client.sealing import PAGE_OVERHEAD, Kind, padme
 from veilsearch.client.store.records import Records, encode_pages, read_pages
 from veilsearch.client.store.snapshot import Draft, shuffled
 from veilsearch.client.store.steps import Steps
@@ -44,7 +44,7 @@ def page_shape(form: Form, records: Records) -> tuple[int, int]:
     return page_records, (usual // SLACK_BYTES + 2) * SLACK_BYTES
 
 
-class Writer:
+class BlockWriter:
     """A record page is never changed: it is removed whole, and whatever stays in it is added again."""
 
     def __init__(self, draft: Draft, root: Root, directory: Directory, code_bytes: int) -> None:

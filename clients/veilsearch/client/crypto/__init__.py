@@ -1,0 +1,1 @@
+"""Keys, and all the encryption that is done with them."""

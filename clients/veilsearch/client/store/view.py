@@ -1,0 +1,156 @@
+"""One version of a collection, on which a scheme's steps become rounds: to read it, or to draft the next."""
+
+import copy
+import os
+from pathlib import Path
+from typing import TypeVar
+
+from veilsearch.client.crypto.sealing import Kind
+from veilsearch.client.errors import IntegrityError
+from veilsearch.client.metrics import Metric
+from veilsearch.client.store.cache import Cache
+from veilsearch.client.store.manifests import Epoch
+from veilsearch.client.store.slot import HeadChanged, Slot, TrustedHead
+from veilsearch.client.store.snapshot import Draft, Progress, Snapshot
+from veilsearch.client.store.steps import SOLVE, Fetch, Fetched, Steps
+from veilsearch.client.transport.meter import Meter
+from veilsearch.v1.limits import PART_BYTES
+from veilsearch.v1.manifest_pb2 import Manifest
+from veilsearch.v1.solver_pb2 import Problem
+
+T = TypeVar("T")
+
+UPLOAD_BYTES = 32 << 20  # a write holds about this much in sealed pages before it uploads them
+
+
+class View:
+    """Unless it is known to be `fresh`, its first round raises HeadChanged if there is a newer version."""
+
+    def __init__(
+        self, slot: Slot, head: TrustedHead, metric: Metric | None, meter: Meter, fresh: bool
+    ) -> None:
+        assert head.contents
+        self.slot, self.version, self.epoch, self.meter = slot, head.version, head.contents.epoch, meter
+        state, cache = head.contents.state, head.contents.cache
+        self.snapshot = Snapshot(state, self.epoch.secrets, cache, slot.driver.times, slot.hints, metric)
+        self._audited: set[bytes] | None = None
+        self._arrived: dict[bytes, bytes] = {}  # sealed pages that came with answers, by true address
+        self.fresh = fresh
+
+    def run(self, steps: Steps[T]) -> T:
+        try:
+            wanted = next(steps)
+            while True:
+                wanted = steps.send(self._answer(wanted))
+        except StopIteration as done:
+            result: T = done.value
+            return result
+        finally:
+            self._arrived = {}
+
+    def audit(self) -> set[bytes]:
+        """From now on read every page from the server, and add its address to the set returned."""
+        self.snapshot.cache = Cache(Path(), 0).section("", b"", self.epoch.cipher)
+        self._audited = set()
+        return self._audited
+
+    def confirm_fresh(self) -> None:
+        """An attempt's first round does this on the way. One that needed no page spends a round on it."""
+        if not self.fresh:
+            self._read({})
+
+    def check_unexpired(self) -> None:
+        """Something is missing, which is no fault of the server's if a newer version has retired it."""
+        if self.slot.refresh(self.meter).version != self.version:
+            raise HeadChanged
+
+    def _answer(self, wanted: Fetch) -> Fetched:
+        if SOLVE not in wanted.values():
+            return self._read(wanted) if wanted else {}
+        stored = {asked: kind for asked, kind in wanted.items() if kind != SOLVE}
+        # Sorted, so that their order does not tell which row of the server's table each is about.
+        problems = sorted(wanted.keys() - stored.keys())
+        answers = self._read(stored) if stored else {}
+        solutions = self.slot.driver.solve(map(Problem.FromString, problems), self.meter)
+        return answers | {
+            problem: solution.SerializeToString()
+            for problem, solution in zip(problems, solutions, strict=True)
+        }
+
+    def _read(self, wanted: Fetch) -> dict[bytes, bytes]:
+        pages = {address: kind for address, kind in wanted.items() if type(kind) is Kind}
+        lookups = list(wanted.keys() - pages.keys())
+        sealed = {address: self._arrived[address] for address in pages.keys() & self._arrived.keys()}
+        missing = list(pages.keys() - sealed.keys())
+        answers: list[bytes] = []
+        if missing or lookups or not self.fresh:
+            held = None if self.fresh else self.version
+            came, answers = self.slot.fetch(missing, held, self.meter, lookups, self.version.sequence)
+            self.fresh = True
+            sealed |= came
+            if lookups:
+                self._arrived |= {address: came[address] for address in came.keys() - pages.keys()}
+            came.clear()  # so that each sealed page is freed as it is opened
+        if not (whole := pages.keys() <= sealed.keys()) or len(answers) != len(lookups):
+            self.check_unexpired()
+            lost = "has lost rows of its table" if whole else "left out or altered a page"
+            raise IntegrityError(f"the server {lost}; restore its data from a backup")
+        if self._audited is not None:
+            self._audited.update(pages)
+        if Kind.INDEX in pages.values():
+            inner = (address for address, kind in pages.items() if kind is Kind.INDEX)
+            self.snapshot.cache.save({address: sealed[address] for address in inner})
+        open_page = self.epoch.cipher.open
+        opened = {address: open_page(kind, sealed.pop(address)) for address, kind in pages.items()}
+        opened.update(zip(lookups, answers, strict=True))
+        return opened
+
+
+class Transaction(View):
+    """A view with a draft of the next version."""
+
+    def begin(self, lease: bytes, progress: Progress) -> None:
+        self.lease = lease
+        self.snapshot.state = copy.copy(self.snapshot.state)
+        self.draft = Draft(self.snapshot, self.epoch.cipher, progress)
+        self._opened: dict[bytes, bytes] = {}
+
+    def rekey(self) -> None:
+        """Draft under a new epoch from here on. Pages of the old one can no longer be read through this."""
+        self.epoch = Epoch.of(self.slot.key, self.epoch.collection_id, os.urandom(16))
+        self.snapshot.secrets, self.snapshot.hints = self.epoch.secrets, {}
+        self.draft = Draft(self.snapshot, self.epoch.cipher, self.draft.progress)
+
+    def commit(self) -> None:
+        draft = self.draft
+        if not draft.changed:
+            return
+        if draft.purge:
+            draft.state.generation = os.urandom(8)
+        manifest = Manifest(write_id=self.lease, rebuilt=draft.rebuilt, purge=draft.purge)
+        self.epoch.seal_state(manifest, draft.state)
+        inner = draft.unsent[Kind.INDEX]
+        pages = self._take_unsent()
+        self.slot.commit(self.version, manifest, self.meter, pages, draft.added, draft.retired, draft.rows)
+        self.fresh = True
+        self.snapshot.cache.discard(draft.retired)
+        contents = self.slot.head(self.meter).contents
+        if (
+            contents and contents.state.generation == draft.state.generation
+        ):  # unless it has been purged since
+            contents.cache.save(inner)  # so that a writer stays warm
+
+    def _answer(self, wanted: Fetch) -> Fetched:
+        if self.draft.unsent_bytes >= (PART_BYTES if self.draft.idle else UPLOAD_BYTES):
+            self.confirm_fresh()
+            self.snapshot.cache.save(self.draft.unsent[Kind.INDEX])
+            self.slot.stage(self.lease, self._take_unsent(), self.meter)
+        # A write looks at a page to plan its change and again to make it, and pays for one round.
+        self._opened.update(super()._answer({a: kind for a, kind in wanted.items() if a not in self._opened}))
+        return self._opened
+
+    def _take_unsent(self) -> list[bytes]:
+        """In the order of their addresses, since the order of their making shows which are neighbours."""
+        pages = {address: page for kind in self.draft.unsent.values() for address, page in kind.items()}
+        self.draft.unsent, self.draft.unsent_bytes = {kind: {} for kind in Kind}, 0
+        return [pages[address] for address in sorted(pages)]
