@@ -3,7 +3,8 @@
     python benchmarks/anonymize.py DATA [--sizes ROWS...] [--repeats 3]
 
 Run it on a quiet Linux machine. Both sides are whole processes, and the quickest repeat counts. The larger
-files are drawn from BMS-WebView-2's rows, each with one item replaced so that few are copies.
+files are drawn from BMS-WebView-2's rows, each with one item replaced so that few are copies. Near-copies
+still give each other away, so those files run with `--max-guess 1`: one fit of the guesser, and no merging.
 """
 
 import argparse
@@ -35,9 +36,9 @@ def run(command: list[str | Path]) -> tuple[float, float]:
     return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
 
 
-def measure(file: Path, rows: int, sensitive: list[str], repeats: int) -> list[str]:
+def measure(file: Path, rows: int, sensitive: list[str], repeats: int, *options: str) -> list[str]:
     program = Path(sys.executable).with_name("veilsearch")
-    command = [program, "anonymize", file, "--sensitive", ",".join(sensitive)]
+    command = [program, "anonymize", file, "--sensitive", ",".join(sensitive), *options]
     split_s, _ = min(run([sys.executable, "-c", SPLIT, file]) for _ in range(repeats))
     whole_s, peak_mb = min(run([*command, "--out", file.with_suffix(f".{n}")]) for n in range(repeats))
     times = [f"{split_s:.2f}", f"{whole_s:.2f}", f"{whole_s / split_s:.1f}", f"{whole_s / rows * 1e6:.1f}"]
@@ -57,7 +58,7 @@ def measure_each(lines: list[str], sizes: list[int], repeats: int) -> Iterator[l
             with file.open("w") as text:
                 for _ in range(rows):
                     print(rng.choice(items), *rng.choice(lines).split()[1:], file=text)
-            yield ["drawn from it", *measure(file, rows, sensitive, repeats)]
+            yield ["drawn from it", *measure(file, rows, sensitive, repeats, "--max-guess", "1")]
 
 
 def main() -> None:

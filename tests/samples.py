@@ -25,6 +25,11 @@ def write_baskets(data):
         placed(data / "transactions" / name).write_bytes(gzip.compress(text) if ".gz" in name else text)
 
 
+def write_adult(data):
+    rows = "".join(f"{20 + row % 13},job{row % 7}\n" for row in range(300))
+    placed(data / "adult" / "adult.csv.gz").write_bytes(gzip.compress(f"age,occupation\n{rows}".encode()))
+
+
 def write_pictures(folder, suffix=".png"):
     """Blotches, in which one channel is the brightest for each category."""
     rng = np.random.default_rng(0)

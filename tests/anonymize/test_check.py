@@ -11,10 +11,10 @@ ROWS = "group,row,item\n1,1,a\n1,2,a\n1,2,b\n2,3,\n2,4,c\n"
 GROUPS = "group,item,count,size\n1,hiv,1,2\n2,hiv,1,2\n"
 
 
-def check(folder, rows=ROWS, groups=GROUPS, origins=(1, 0, 2, 3), p=2):
+def check(folder, rows=ROWS, groups=GROUPS, origins=(1, 0, 2, 3), p=2, withheld=()):
     (folder / "rows.csv").write_text(rows)
     (folder / "groups.csv").write_text(groups)
-    return check_release(folder, BASKETS, SPELLINGS, origins, p)
+    return check_release(folder, BASKETS, SPELLINGS, origins, p, withheld)
 
 
 def test_a_true_release_passes(tmp_path):
@@ -47,3 +47,9 @@ def test_a_true_release_passes(tmp_path):
 def test_a_spoiled_release_fails(change, fault, tmp_path):
     with pytest.raises(IntegrityError, match=fault):
         check(tmp_path, **change)
+
+
+def test_a_withheld_item_must_be_in_neither_file(tmp_path):
+    with pytest.raises(IntegrityError, match="a withheld one"):
+        check(tmp_path, withheld={"c"})
+    assert check(tmp_path, rows=ROWS.replace("2,4,c", "2,4,"), withheld={"c"}) == 2

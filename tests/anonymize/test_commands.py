@@ -12,7 +12,7 @@ from veilsearch.anonymize import METHODS, anonymize, read_transactions
 from veilsearch.client.errors import InvalidInput
 from veilsearch.simulator.studies.report import Panel, Report
 
-BASKETS = [[f"a{row % 3}", f"b{row % 5}", *["hiv"] * (row % 10 == 0)] for row in range(40)]
+BASKETS = [[f"a{row % 3}", f"b{row % 7}", *["hiv"] * (row % 10 == 0)] for row in range(40)]
 PAIRS = "".join(f"{row},{item}\n" for row, basket in enumerate(BASKETS) for item in basket)
 TABLE = "name,age,illness\n" + "".join(f"n{row},{20 + row % 7},ill{row % 4}\n" for row in range(40))
 
@@ -38,10 +38,22 @@ def column(path, name):
 def test_baskets_of_each_kind(name, text, options, tmp_path):
     (tmp_path / name).write_text(text)
     done = veilsearch(
-        tmp_path, "anonymize", name, "--sensitive", " HIV,", "-p", "5", "--out", "out", *options
+        tmp_path,
+        "anonymize",
+        name,
+        "--sensitive",
+        " HIV,",
+        "-p",
+        "5",
+        "--seed",
+        "0",
+        "--out",
+        "out",
+        *options,
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout == (tmp_path / "out/report.txt").read_text()
+    assert "Degree reached  5.00" in done.stdout
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["groups.csv", "rows.csv"]
     public = sorted(item for basket in BASKETS for item in basket[:2])
     assert sorted(column(tmp_path / "out/rows.csv", "item")) == public
     assert sum(map(int, column(tmp_path / "out/groups.csv", "count"))) == 4
@@ -49,7 +61,7 @@ def test_baskets_of_each_kind(name, text, options, tmp_path):
 
 def test_a_table_with_a_sensitive_column(tmp_path):
     (tmp_path / "ward.csv").write_text(TABLE)
-    options = ["--sensitive-column", "Illness", "--drop", "name", "-p", "4", "--out", "out"]
+    options = ["--sensitive-column", "Illness", "--drop", "name", "-p", "4", "--seed", "0", "--out", "out"]
     done = veilsearch(tmp_path, "anonymize", "ward.csv", *options)
     assert done.returncode == 0, done.stderr
     assert set(column(tmp_path / "out/rows.csv", "item")) == {f"age={age}" for age in range(20, 27)}
@@ -95,13 +107,36 @@ def test_titles_and_ids_are_not_published_as_items(text, message, tmp_path):
     assert len(read_transactions(tmp_path / "shop.csv", as_baskets=True).baskets) == text.count("\n") + 1
 
 
-def test_a_column_that_singles_out_rows_is_not_published_unseen(tmp_path):
-    (tmp_path / "ward.csv").write_text(TABLE)
-    reading = read_transactions(tmp_path / "ward.csv", sensitive_columns=["illness"])
-    assert "every row differs in 'name'" in reading.summary
-    (tmp_path / "ward.csv").write_text(TABLE.replace("name", "patient_id"))
-    with pytest.raises(InvalidInput, match=r"'patient_id' .* --drop"):
-        read_transactions(tmp_path / "ward.csv", sensitive_columns=["illness"])
+def test_identifiers_are_dropped_or_kept_by_name(tmp_path):
+    rows = (f"n{row // 4},p{row // 4}@example.org,{row % 3},ill{row % 4}\n" for row in range(40))
+    (tmp_path / "ward.csv").write_text("name,contact,bed,illness\n" + "".join(rows))
+    command = ["anonymize", "ward.csv", "--sensitive-column", "illness", "-p", "4", "--out", "out"]
+    refusal = veilsearch(tmp_path, *command).stderr
+    assert "'contact' holds e-mail addresses; 'name' is named like an identifier" in refusal
+    assert not (tmp_path / "out").exists()
+    done = veilsearch(tmp_path, *command, "--drop", "contact", "--keep", "Name", "--seed", "0")
+    assert done.returncode == 0, done.stderr
+    assert {item.split("=")[0] for item in column(tmp_path / "out/rows.csv", "item")} == {"name", "bed"}
+
+
+def test_a_yes_no_column_and_a_column_that_gives_it_away(tmp_path):
+    rows = (f"{row % 7},{row % 5 == 0},{'no' if row % 5 else 'Yes'}\n" for row in range(100))
+    (tmp_path / "ward.csv").write_text("age,treated,HIV status\n" + "".join(rows))
+    command = ["anonymize", "ward.csv", "--sensitive-column", "hiv_status=yes", "-p", "4", "--out"]
+    assert "given away by 'treated'" in veilsearch(tmp_path, *command, "refused").stderr
+    assert veilsearch(tmp_path, *command, "accepted", "--max-guess", "1").returncode == 0
+    done = veilsearch(tmp_path, *command, "out", "--drop", "treated", "--seed", "0")
+    assert "the other values of 'HIV status'" in done.stdout
+    assert set(column(tmp_path / "out/rows.csv", "item")) == {f"age={age}" for age in range(7)}
+    assert set(column(tmp_path / "out/groups.csv", "item")) == {"HIV status=Yes"}
+
+
+def test_items_are_dropped_from_baskets(tmp_path):
+    (tmp_path / "shop.csv").write_text("tea,milk\nTea,jam,till=1\nmilk,till=2\njam,milk\n")
+    reading = read_transactions(tmp_path / "shop.csv", drop=["tea", "till"])
+    assert reading.baskets == [["milk"], ["jam"], ["milk"], ["jam", "milk"]]
+    with pytest.raises(InvalidInput, match="'tee', which no basket holds"):
+        read_transactions(tmp_path / "shop.csv", drop=["tee"])
 
 
 @pytest.mark.parametrize("first", ["years,kg,", "(y),[kg],ICD-10", ",%,-"])
@@ -126,6 +161,17 @@ def test_spellings_of_a_columns_number_are_counted_as_one(tmp_path):
     reading = read_transactions(tmp_path / "ward.csv", sensitive_columns=["stage"])
     with pytest.raises(InvalidInput, match="in 10 of 20 rows"):
         anonymize(reading.baskets, reading.sensitive, tmp_path / "out", p=4)
+
+
+def test_a_json_cell_is_read_as_a_csv_cell_is(tmp_path):
+    cells = ["flu", " flu", '"Flu"', " "]
+    (tmp_path / "ward.jsonl").write_text(
+        "\n".join(json.dumps({"town": "Ulm ", "ill": cell}) for cell in cells)
+    )
+    reading = read_transactions(tmp_path / "ward.jsonl", sensitive_columns=["ill"])
+    assert reading.baskets[3] == ["town=Ulm"]
+    with pytest.raises(InvalidInput, match="in 3 of 4 rows"):
+        anonymize(reading.baskets, reading.sensitive, tmp_path / "out", p=2)
 
 
 def test_help_names_every_method(tmp_path):

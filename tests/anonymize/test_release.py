@@ -5,6 +5,7 @@ import gzip
 import random
 from collections import Counter, defaultdict
 
+import numpy as np
 import pytest
 
 from oracle import DATA
@@ -53,7 +54,9 @@ def shop(size=200):
 def test_tight_inputs_reach_the_degree(method, tmp_path):
     for seed in range(60):
         baskets, sensitive, p = tight_case(seed)
-        report = anonymize(baskets, sensitive, tmp_path / str(seed), p=p, method=method, seed=seed)
+        report = anonymize(
+            baskets, sensitive, tmp_path / str(seed), p=p, method=method, max_guess=1, seed=seed
+        )
         assert report.degree >= p
         assert_true_release(tmp_path / str(seed), baskets, sensitive, p)
 
@@ -76,12 +79,37 @@ def test_an_infeasible_p_names_the_item_and_the_largest_p(tmp_path):
         ([], {}, "no sensitive item"),
         ("hiv", {}, "as a list"),
         (["hiv"], {"p": 1}, "hides nothing"),
+        ([17], {}, "must be strings"),
+        (None, {}, "as a list"),
+        (["hiv"], {"p": 2.5}, "whole number"),
+        (["hiv"], {"max_guess": 60}, "a rate from"),
+        (["hiv"], {"max_guess": float("nan")}, "a rate from"),
+        (["hiv"], {"keep": ["nmae"]}, "--keep names 'nmae'"),
         (["hiv"], {"method": "best"}, "choose from length-blocks"),
     ],
 )
 def test_bad_arguments_are_refused(sensitive, options, message, tmp_path):
     with pytest.raises(InvalidInput, match=message):
         anonymize(shop(), sensitive, tmp_path, **options)
+
+
+@pytest.mark.parametrize(
+    "baskets", [None, "hiv", ["tea hiv"], [["hiv"], None], [["hiv", float("nan")]], np.eye(4), np.array(1)]
+)
+def test_bad_baskets_are_refused(baskets, tmp_path):
+    with pytest.raises(InvalidInput, match="basket"):
+        anonymize(baskets, ["hiv"], tmp_path)
+
+
+def test_arrays_and_generators_are_baskets(tmp_path):
+    anonymize(map(np.array, shop()), np.array(["hiv"]), tmp_path, p=np.int64(10), seed=np.int64(0))
+    assert_true_release(tmp_path, shop(), ["hiv"], 10)
+
+
+def test_a_folder_that_holds_a_report_is_refused(tmp_path):
+    (tmp_path / "report.txt").touch()
+    with pytest.raises(AlreadyExists, match="would be published"):
+        anonymize(shop(), ["hiv"], tmp_path)
 
 
 def test_every_spelling_is_hidden_and_counted_as_one_item(tmp_path):
@@ -154,6 +182,7 @@ def test_a_release_that_fails_its_check_is_not_kept(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not DATA.exists(), reason="needs the real data sets")
 @pytest.mark.parametrize("name", ["bms1.dat", "bms2.dat.gz", "retail.dat.gz", "groceries.csv"])
 def test_real_baskets(name, tmp_path):
@@ -166,9 +195,11 @@ def test_real_baskets(name, tmp_path):
     assert_true_release(tmp_path, baskets, hardest, 10)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not DATA.exists(), reason="needs the real data sets")
 def test_adult(tmp_path):
     reading = read_transactions(DATA / "adult" / "adult.csv.gz", sensitive_columns=["occupation"])
-    anonymize(reading.baskets, reading.sensitive, tmp_path, p=5, seed=0)
+    report = anonymize(reading.baskets, reading.sensitive, tmp_path, p=5, seed=0)
+    assert 0.3 < report.guesser.overall < report.guesser.surest_tenth <= 0.6
     assert (len(reading.baskets), len(reading.sensitive)) == (32_561, 15)
     assert_true_release(tmp_path, reading.baskets, reading.sensitive, 5)

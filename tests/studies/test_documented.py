@@ -98,6 +98,7 @@ def test_images_runs_every_part(command, tmp_path):
 @documented("anonymize")
 def test_anonymize_reaches_each_degree(command, tmp_path):
     samples.write_baskets(tmp_path / "DATA")
+    samples.write_adult(tmp_path / "DATA")
     out = study(command, "--repeats 1", tmp_path)
     runs = rows(out / "anonymize-methods.csv")
     assert {float(run["degree"]) >= int(run["p"]) for run in runs} == {True}

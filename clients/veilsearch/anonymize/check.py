@@ -18,16 +18,18 @@ def check_release(
     sensitive: Mapping[str, str],
     origins: Sequence[int],
     p: int,
+    withheld: Collection[str] = (),
 ) -> float:
     """The privacy degree of the files in `folder`, if they are a true release of degree p or more.
 
     `sensitive` maps every spelling of a sensitive item to its published name. `origins` claims which basket
     each published row is, in the order of their numbers; it is checked too.
+    `withheld` items may be in neither file.
     """
     _require(sorted(origins) == list(range(len(baskets))), "an input row is left out or published twice")
     sizes: Counter[str] = Counter()
     true_counts: defaultdict[tuple[str, str], int] = defaultdict(int)
-    hidden = set(sensitive)
+    hidden = {*sensitive, *withheld}
     as_given, item_of = cache(unguard), itemgetter(2)
     number = 0
     for (group, row), lines in groupby(_lines(folder / "rows.csv", "group,row,item"), itemgetter(0, 1)):
@@ -35,11 +37,11 @@ def check_release(
         _require(row == str(number) and number <= len(origins), "the rows are not numbered 1 to n")
         basket = baskets[origins[number - 1]]
         published = list(map(as_given, map(item_of, lines)))
-        _require(hidden.isdisjoint(published), "rows.csv holds a sensitive item")
+        _require(hidden.isdisjoint(published), "rows.csv holds a sensitive item or a withheld one")
         expected = sorted(set(basket) - hidden) or [""]
         _require(published == expected, "a row is not its basket's public items in order of name")
         sizes[group] += 1
-        for item in {sensitive[spelling] for spelling in hidden.intersection(basket)}:
+        for item in {sensitive[spelling] for spelling in basket if spelling in sensitive}:
             true_counts[group, item] += 1
     _require(number == len(baskets), "rows.csv lacks rows")
 

@@ -43,6 +43,6 @@ METHODS = {
 
 
 def find_method(name: str) -> Method:
-    if name not in METHODS:
+    if not isinstance(name, str) or name not in METHODS:
         raise InvalidInput(f"there is no method {name!r}; choose from {', '.join(METHODS)}")
     return METHODS[name]

@@ -31,9 +31,13 @@ def gray_ranks(public: Matrix) -> Rows:
     return np.fromiter(map(ranks.__getitem__, keys), np.intp, rows)
 
 
+def length_classes(public: Matrix) -> Rows:
+    return np.asarray(np.log1p(row_lengths(public)) / np.log(LENGTH_CLASS_RATIO), np.intp)
+
+
 def length_gray_ranks(public: Matrix) -> Rows:
     """Gray order within classes of length, since rows with a sensitive item tend to be long."""
-    classes = (np.log1p(row_lengths(public)) / np.log(LENGTH_CLASS_RATIO)).astype(np.intp)
+    classes = length_classes(public)
     return np.asarray(classes * len(classes) + gray_ranks(public))
 
 

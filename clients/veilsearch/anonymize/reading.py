@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
+from veilsearch.anonymize.arguments import as_names
+from veilsearch.anonymize.columns import column_of, splits
+from veilsearch.anonymize.spellings import fold
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.files import read_baskets
-from veilsearch.client.files.cells import is_number
-from veilsearch.client.files.roles import DISTINCT_ROWS, ID_NAME, count_up
+from veilsearch.client.files.cells import is_number, tidy
+from veilsearch.client.files.roles import DISTINCT_ROWS, count_up
 from veilsearch.client.files.source import Source, UnclearFirstRow
 from veilsearch.client.files.table import Table
 from veilsearch.client.files.table_formats import load_table
@@ -20,6 +23,8 @@ HEADER_SEARCH_ROWS = 10  # titles may stand above a header
 
 @dataclass(frozen=True, repr=False)
 class Reading:
+    """A file's contents, as `anonymize` takes them."""
+
     baskets: list[list[str]]
     sensitive: list[str]  # the values of a table's sensitive columns, as items
     summary: str
@@ -34,18 +39,34 @@ def read_transactions(
     as_baskets: bool = False,
     encoding: str | None = None,
 ) -> Reading:
-    """Read baskets, a long table whose two columns `pairs` names, or a table with `sensitive_columns`."""
+    """Read baskets, a long table whose two columns `pairs` names, or a table with `sensitive_columns`.
+
+    A sensitive column is `"column"` to hide all of its values, or `"column=value"` to hide that one. `drop`
+    leaves out a table's columns, or items of baskets. `as_baskets` reads every line as a basket, whatever it
+    looks like. Raises InvalidInput if the file is malformed or could be read in two ways.
+    """
+    sensitive_columns, drop = as_names(sensitive_columns, "the sensitive columns"), as_names(drop, "drop")
     if sum(map(bool, (pairs, sensitive_columns, as_baskets))) > 1:
         raise InvalidInput("--pairs, --sensitive-column and --baskets each describe the file; give only one")
     if sensitive_columns:
         return _read_records(path, sensitive_columns, drop, encoding)
-    if drop:
-        raise InvalidInput("--drop leaves out a table's columns, so it needs --sensitive-column")
     if pairs or as_baskets:
         baskets = read_baskets(path, pairs=pairs, encoding=encoding, header=False if as_baskets else None)
     else:
         baskets = _read_unless_table(path, encoding)
-    return Reading(baskets, [], f"{len(baskets):,} baskets")
+    return Reading(_without(baskets, drop) if drop else baskets, [], f"{len(baskets):,} baskets")
+
+
+def _without(baskets: list[list[str]], drop: Sequence[str]) -> list[list[str]]:
+    """Every spelling goes, as for a sensitive item, and `name` also takes every `name=value`."""
+    keys = {item: {fold(item), fold(column_of(item))} for item in set(chain.from_iterable(baskets))}
+    dropped, present = set(map(fold, drop)), set(chain.from_iterable(keys.values()))
+    if missing := [item for item in drop if fold(item) not in present]:
+        raise InvalidInput(
+            f"--drop names {listed(missing)}, which no basket holds. To drop a table's column, "
+            "read the file as a table with --sensitive-column"
+        )
+    return [[item for item in basket if dropped.isdisjoint(keys[item])] for basket in baskets]
 
 
 def _read_unless_table(path: str | Path, encoding: str | None) -> list[list[str]]:
@@ -78,34 +99,38 @@ def _read_records(
     path: str | Path, sensitive_columns: Sequence[str], drop: Sequence[str], encoding: str | None
 ) -> Reading:
     """Each filled cell becomes the item `column=value`."""
-    table = load_table(Source(path, encoding), [*sensitive_columns, *drop], needs_header=True)
-    secret, dropped = set(map(table.resolve, sensitive_columns)), set(map(table.resolve, drop))
-    if both := secret & dropped:
+    prefixes = [column for name in sensitive_columns for column, _ in splits(name)]
+    table = load_table(Source(path, encoding), [*sensitive_columns, *prefixes, *drop], needs_header=True)
+    named = [_column_and_value(table, name) for name in sensitive_columns]
+    secret, dropped = {column for column, value in named if value is None}, set(map(table.resolve, drop))
+    if both := dropped.intersection(column for column, _ in named):
         raise InvalidInput(f"the column {min(both)!r} is both sensitive and dropped; choose one")
     if _starts_with_units(table):
         raise table.error(
             "this row has no number, unlike those below it. Delete a row of units, or move a record down", 0
         )
     columns = []
-    sensitive: list[str] = []
-    unique = []  # the public columns that single out every row
+    sensitive = [f"{column}={value}" for column, value in named if value is not None]
     for name in table.names:
         if name in dropped:
             continue
         cells = table.text(name)
-        items = {cell: f"{name}={cell}" for cell in set(cells) if cell}
+        items = {cell: f"{name}={value}" for cell in set(cells) if (value := tidy(cell))}
         columns.append(map(items.get, cells))
         if name in secret:
             if not items:
                 raise InvalidInput(f"the sensitive column {name!r} of {path} is empty; name another")
             sensitive += items.values()
-        elif len(items) == len(table) >= DISTINCT_ROWS:
-            unique.append(name)
-    if ids := [name for name in unique if ID_NAME.fullmatch(name)]:
-        raise InvalidInput(f"{listed(ids)} of {path} would publish each row's id; leave it out with --drop")
-    warning = f"; every row differs in {listed(unique)}, so --drop it if it names people" if unique else ""
     baskets = [list(filter(None, row)) for row in zip(*columns, strict=True)]
-    return Reading(baskets, sensitive, table.summary + warning)
+    return Reading(baskets, sensitive, table.summary)
+
+
+def _column_and_value(table: Table, name: str) -> tuple[str, str | None]:
+    """The table's spelling of `column` or `column=value`, where no value stands for all of them."""
+    for column, value in () if table.find(name) else splits(name):
+        if found := table.find(column):
+            return found, value.strip()
+    return table.resolve(name), None
 
 
 def _starts_with_units(table: Table) -> bool:

@@ -19,12 +19,10 @@ def find_spellings(names: list[str], sensitive: Iterable[str], *, mostly_single:
 
     Where baskets are `mostly_single` items, the spaces in a name may be the file's real separator.
     """
-    if isinstance(sensitive, str):
-        raise InvalidInput(f"give the sensitive items as a list, such as [{sensitive!r}]")
-    wanted = {_fold(item): item for item in sensitive}
+    wanted = {fold(item): item for item in sensitive}
     if not wanted:
         raise InvalidInput("no sensitive item was named, so the release would hide nothing")
-    keys = {name: _fold(name) for name in names}
+    keys = {name: fold(name) for name in names}
     if "" in keys:
         raise InvalidInput("a basket holds an empty item; remove it")
     spelling = {key: name for name, key in keys.items()}
@@ -40,19 +38,20 @@ def find_spellings(names: list[str], sensitive: Iterable[str], *, mostly_single:
     return {name: spelling[key] for name, key in keys.items() if key in wanted}
 
 
-def _fold(item: str) -> str:
+def fold(item: str) -> str:
     """What the spellings of one item share: case, spacing, quotes and invisible marks do not count."""
     text = " ".join(unicodedata.normalize("NFKC", item).casefold().split())
     if not text.isprintable():
         text = "".join(filter(str.isprintable, text))
-    return _ZERO_DECIMALS.sub(r"\1", text.strip("\"' ").rstrip("."))
+    text = "=".join(part.strip("\"' ") for part in text.split("="))  # a table's cell, as well as a whole item
+    return _ZERO_DECIMALS.sub(r"\1", text.rstrip("."))
 
 
 def _refuse_lookalikes(public: Iterable[str], sensitive: Iterable[str], separators: re.Pattern[str]) -> None:
     """These may be other items or the sensitive one, decorated or left in an unsplit line. The user knows."""
 
     def bare(text: str) -> str:
-        return _fold(_DECORATION.sub("", text))
+        return fold(_DECORATION.sub("", text))
 
     bare_sensitive = {bare(item): item for item in sensitive}
     for name in public:

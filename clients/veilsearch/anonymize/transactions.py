@@ -1,5 +1,6 @@
 """Transactions as two sparse matrices: their public items, and their sensitive ones."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
+from veilsearch.anonymize.columns import find_sensitive_columns
 from veilsearch.anonymize.spellings import find_spellings
 from veilsearch.client.errors import InvalidInput
 
@@ -25,10 +27,15 @@ class Transactions:
     sensitive: Matrix
     sensitive_names: list[str]
     spellings: dict[str, str]  # each spelling of a sensitive item in the input, and its published name
+    sensitive_columns: list[list[int]]  # the sensitive items, in lists of which a row has one at most
+    withheld: dict[str, str]  # each other value of a column with a sensitive one, and that column
 
     @classmethod
     def from_baskets(cls, baskets: Sequence[Collection[str]], sensitive: Iterable[str]) -> Self:
-        """Every spelling of a sensitive item is that item, so that none is published or counted apart."""
+        """Every spelling of a sensitive item is that item, so that none is published or counted apart.
+
+        The other values of a sensitive item's column are in neither matrix.
+        """
         items = list(chain.from_iterable(baskets))
         # Numbered by name, not by first appearance, which would tell of the input's order.
         names = sorted(set(items))
@@ -42,8 +49,15 @@ class Transactions:
         columns = np.fromiter(map(numbers.__getitem__, items), np.int32, len(items))
         rows = np.repeat(np.arange(len(baskets), dtype=np.int32), list(map(len, baskets)))
 
+        column_names = find_sensitive_columns(names, spellings, rows, columns)
+        withheld = {item: column for item, column in column_names.items() if item not in spellings}
+        exclusive = defaultdict(list)
+        for name, number in sensitive_numbers.items():
+            exclusive[column_names.get(name, number)].append(number)
+
         secret = as_sensitive[columns] >= 0
-        public = _matrix(rows[~secret], columns[~secret], (len(baskets), len(names)))
+        shown = ~secret & np.array([name not in withheld for name in names])[columns]
+        public = _matrix(rows[shown], columns[shown], (len(baskets), len(names)))
         counts = column_counts(public)
         by_frequency = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
         return cls(
@@ -52,6 +66,8 @@ class Transactions:
             _matrix(rows[secret], as_sensitive[columns[secret]], (len(baskets), len(sensitive_names))),
             sensitive_names,
             spellings,
+            list(exclusive.values()),
+            withheld,
         )
 
     def __len__(self) -> int:
@@ -65,8 +81,11 @@ class Transactions:
         if most * p > len(self):
             largest = len(self) // most
             step = f"use -p {largest} or less" if largest > 1 else "an item this common cannot be hidden"
+            name = self.sensitive_names[counts.argmax()]
+            if any(len(column) > 1 and counts.argmax() in column for column in self.sensitive_columns):
+                step += ". To hide only a column's rarer values, name each: --sensitive-column COLUMN=VALUE"
             raise InvalidInput(
-                f"p = {p} is infeasible: {self.sensitive_names[counts.argmax()]!r} is in {most} of "
+                f"p = {p} is infeasible: {name!r} is in {most} of "
                 f"{len(self)} rows, so the largest feasible p is {largest}; {step}"
             )
 

@@ -19,14 +19,18 @@ Sensitive = Annotated[
 ]
 SensitiveColumn = Annotated[
     list[str] | None,
-    typer.Option(metavar="COLUMN", help="Read FILE as a table, and hide this column's values."),
+    typer.Option(
+        metavar="COLUMN[=VALUE]",
+        help="Read FILE as a table, and hide this column's values; or hide one, as in hiv=yes, "
+        "and withhold the others.",
+    ),
 ]
 Pairs = Annotated[
     str | None,
     typer.Option(metavar="TRANSACTION,ITEM", help="Read FILE as a table of items, with these two columns."),
 ]
 Drop = Annotated[
-    list[str] | None, typer.Option(metavar="COLUMN", help="Leave out a table's column, such as a name or id.")
+    list[str] | None, typer.Option(metavar="NAME", help="Leave out a table's column, or an item of baskets.")
 ]
 AsBaskets = Annotated[
     bool, typer.Option("--baskets", help="Read every line of FILE as a basket, whatever it looks like.")
@@ -36,7 +40,7 @@ Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="FILE's encod
 
 def anonymize(
     file: File,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where groups.csv, rows.csv and report.txt go.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where groups.csv and rows.csv go.")],
     sensitive: Sensitive = None,
     sensitive_column: SensitiveColumn = None,
     p: Annotated[
@@ -44,6 +48,18 @@ def anonymize(
     ] = 10,
     pairs: Pairs = None,
     drop: Drop = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Publish this column, though it seems to identify people."),
+    ] = None,
+    max_guess: Annotated[
+        float | None,
+        typer.Option(
+            metavar="RATE",
+            help="How often a guesser that learns from the release may be right. "
+            "By default, halfway from 1/p to 1.",
+        ),
+    ] = None,
     as_baskets: AsBaskets = False,
     encoding: Encoding = None,
     method: Annotated[
@@ -65,10 +81,17 @@ def anonymize(
     reading = read_input(file, sensitive_column, pairs, drop, as_baskets, encoding)
     items = [*reading.sensitive, *split_lists(sensitive)]
     report = library.anonymize(
-        reading.baskets, items, out, p=p, method=method or library.DEFAULT_METHOD, seed=seed
+        reading.baskets,
+        items,
+        out,
+        p=p,
+        method=method or library.DEFAULT_METHOD,
+        keep=split_lists(keep),
+        max_guess=max_guess,
+        seed=seed,
     )
     print(report)
-    note(f"Wrote groups.csv, rows.csv and report.txt in {out}")
+    note(f"Wrote groups.csv and rows.csv in {out}")
     if seed is not None:
         note("Whoever guesses --seed can retrace the shuffles. Publish a release that was made without it.")
 

@@ -14,8 +14,9 @@ import numpy as np
 import scipy.sparse.csgraph
 import scipy.spatial  # noqa: F401  The methods import these two on first use, which must not be timed.
 
+from veilsearch.anonymize.exposure import default_bound, limit_exposure, measure_exposure
 from veilsearch.anonymize.measures import guess_rates, kl_divergence, privacy_degree
-from veilsearch.anonymize.methods import METHODS, find_method
+from veilsearch.anonymize.methods import DEFAULT_METHOD, METHODS, find_method
 from veilsearch.anonymize.neighbours import Index, KdTree, MinHashTables, Similarity, SpillTree
 from veilsearch.anonymize.transactions import Matrix, Rows, Transactions
 from veilsearch.client.errors import InvalidInput
@@ -74,6 +75,7 @@ def run_study(
         find_method(name)
     report = Report("anonymize", asdict(settings), out)
     method_runs: list[Run] = []
+    release_runs: list[Run] = []
     index_runs: list[Run] = []
     for repeat in range(settings.repeats):
         seed = [settings.seed, repeat]
@@ -84,12 +86,19 @@ def run_study(
             for name in methods:
                 progress(name, len(method_runs), settings.repeats * len(settings.degrees) * len(methods))
                 method_runs.append(_run_method(data, name, p, seed, settings.memory))
+            if DEFAULT_METHOD in methods:
+                release_runs.append(_run_release(data, p, seed))
         if settings.indexes:
             index_runs += _run_indexes(data.public, seed)
 
-    method_runs = _beside_random(method_runs)
+    method_runs, release_runs = (
+        _beside_random(method_runs, method_runs),
+        _beside_random(release_runs, method_runs),
+    )
     panels = [Panel("p", column, log_y=column.endswith(")")) for column in list(method_runs[0])[3:]]
     report.add("methods", f"Methods on {settings.data}", method_runs, ("method", "p"), panels)
+    if release_runs:
+        report.add("releases", f"Default releases of {settings.data}", release_runs, ("p",))
     if index_runs:
         panels = [
             Panel("query (ms)", f"recall@{NEIGHBOURS}", log_x=True),
@@ -117,12 +126,15 @@ def _run_method(data: Transactions, name: str, p: int, seed: list[int], memory: 
     groups, ranks = METHODS[name].group(data, p, np.random.default_rng([*seed, 1]))
     cpu_s = time.process_time() - start
     guesses = asdict(guess_rates(data, groups, ranks))
+    learnt = measure_exposure(data, groups, np.random.default_rng([*seed, 5])).rates
     run = {
         "method": name,
         "p": p,
         "degree": privacy_degree(data, groups),
         "KL": kl_divergence(data, groups, np.random.default_rng([*seed, 2])),  # the same queries for all
         **{f"{rule} guess": rate for rule, rate in guesses.items()},
+        "guesser": learnt.overall,
+        "surest tenth": learnt.surest_tenth,
         "CPU time (s)": cpu_s,
     }
     if memory:  # apart from the timed run, which tracing would slow
@@ -135,10 +147,28 @@ def _run_method(data: Transactions, name: str, p: int, seed: list[int], memory: 
     return run
 
 
-def _beside_random(runs: list[Run]) -> list[Run]:
+def _run_release(data: Transactions, p: int, seed: list[int]) -> Run:
+    """What `anonymize` makes of the default method's groups. A refusal has the figures of those groups."""
+    groups, _ = METHODS[DEFAULT_METHOD].group(data, p, np.random.default_rng([*seed, 1]))
+    try:
+        released = limit_exposure(data, groups, p, default_bound(p), np.random.default_rng([*seed, 5]))
+    except InvalidInput:
+        released = None
+    exposure = released or measure_exposure(data, groups, np.random.default_rng([*seed, 5]))
+    return {
+        "p": p,
+        "released": int(released is not None),
+        "merged": exposure.merged,
+        "guesser": exposure.rates.overall,
+        "surest tenth": exposure.rates.surest_tenth,
+        "KL": kl_divergence(data, exposure.groups, np.random.default_rng([*seed, 2])),
+    }
+
+
+def _beside_random(runs: list[Run], method_runs: list[Run]) -> list[Run]:
     """Add each KL over the mean of random grouping's, so that the column's mean is a ratio of means."""
     baselines = {
-        p: np.mean([run["KL"] for run in runs if (run["method"], run["p"]) == ("random", p)])
+        p: np.mean([run["KL"] for run in method_runs if (run["method"], run["p"]) == ("random", p)])
         for p in {run["p"] for run in runs}
     }
     return [{**run, "KL / random": run["KL"] / (baselines[run["p"]] or np.nan)} for run in runs]
