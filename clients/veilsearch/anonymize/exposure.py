@@ -12,7 +12,7 @@ from veilsearch.anonymize.columns import column_of
 from veilsearch.anonymize.guesser import guess
 from veilsearch.anonymize.transactions import Rows, Transactions, column_counts, sum_by_group
 from veilsearch.client.errors import InvalidInput
-from veilsearch.client.wording import listed
+from veilsearch.client.support.wording import listed
 
 LUCK = 1 / 200  # what blind guessing achieves this often is no evidence of exposure
 MERGES = (2, 4, 8, 16, 32)

@@ -8,7 +8,7 @@ from veilsearch.anonymize.transactions import Transactions, column_counts
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.files.cells import is_number, name_key
 from veilsearch.client.files.roles import DISTINCT_ROWS, ID_NAME
-from veilsearch.client.wording import listed
+from veilsearch.client.support.wording import listed
 
 PLAIN_ITEMS = "item"  # the column name of the items that have none, as in rows.csv
 FEW_ROWS_PER_PERSON = 10

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from veilsearch.anonymize.exposure import GuesserRates
 from veilsearch.anonymize.measures import GuessRates
-from veilsearch.client.wording import listed
+from veilsearch.client.support.wording import listed
 
 NOT_HIDDEN = """\
 What the release does not hide
