@@ -16,8 +16,9 @@ from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from harness import crashing, scaled_servers, subjects
+from harness import scaled_servers
 from reporting import table
+from testkit import crashing, subjects
 
 OUTCOMES = ["acknowledged", "stored", "not stored"]
 

@@ -11,8 +11,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from harness import crowding, scaled_storage, subjects
+from harness import scaled_storage
 from reporting import table
+from testkit import crowding, subjects
 from veilsearch.services import Services
 
 

@@ -1,17 +1,10 @@
-"""What the benchmarks borrow from the tests: the real PostgreSQL and S3, and the trials. It needs `dev`."""
+"""The real PostgreSQL and S3, for the benchmarks that run on them. It needs `dev`."""
 
 import os
 import sys
 from contextlib import ExitStack
-from pathlib import Path
 
-# First, so that `operations` is the tests' package and not the benchmark of that name.
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
-import backends
-from operations import crashing, crowding, straining, subjects
-
-__all__ = ["crashing", "crowding", "scaled_servers", "scaled_storage", "straining", "subjects"]
+from testkit import backends
 
 
 def scaled_storage(stack: ExitStack) -> dict[str, str]:

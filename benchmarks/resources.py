@@ -10,8 +10,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from harness import scaled_storage, straining
+from harness import scaled_storage
 from reporting import in_new_process, table
+from testkit import straining
 from veilsearch.services import Services
 
 

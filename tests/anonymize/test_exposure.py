@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from oracle import DATA
+from testkit.oracle import DATA
 from veilsearch.anonymize import DEFAULT_METHOD, METHODS, anonymize, read_transactions
 from veilsearch.anonymize.exposure import measure_exposure
 from veilsearch.anonymize.transactions import Transactions

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 import numpy as np
 import pytest
 
-from oracle import DATA
+from testkit.oracle import DATA
 from veilsearch.anonymize import METHODS, anonymize, read_transactions, release
 from veilsearch.client.errors import AlreadyExists, IntegrityError, InvalidInput
 

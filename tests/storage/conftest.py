@@ -6,7 +6,7 @@ from hashlib import sha256
 
 import pytest
 
-import backends
+from testkit import backends
 from veilsearch.client import Client
 from veilsearch.client.transport import folder
 from veilsearch.services.storage import Commit, Retention, StoredHead, open_storage

@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
+from testkit.waiting import eventually
 from veilsearch.services.errors import CannotStore
-from waiting import eventually
 
 
 @contextmanager

@@ -9,9 +9,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from testkit.waiting import eventually
 from veilsearch.services.errors import CannotStore
 from veilsearch.services.storage import Unreachable, open_storage
-from waiting import eventually
 
 
 def test_the_flags_must_name_one_storage(tmp_path):

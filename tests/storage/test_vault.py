@@ -9,9 +9,9 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
+from testkit.waiting import eventually
 from veilsearch.services.storage import Retention
 from veilsearch.services.storage.vault import Vault
-from waiting import eventually
 
 ADDRESS = bytes(16)
 

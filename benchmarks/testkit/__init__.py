@@ -1,0 +1,1 @@
+"""What the tests and the benchmarks share: real servers, brute force, sample data and the trials."""
