@@ -56,7 +56,7 @@ def test_a_printed_embedding_in_doubt(saved, cell, message):
 def test_labels_and_numbers_between_spaces(saved, counts):
     labels = ["id", ",", '"', "1990", "nan", "\x85", "total"]
     content = counts + "".join(f"{label} {n} -0.5 \n" for n, label in enumerate(labels))
-    dataset = read_objects(saved(content, "glove.txt"), metric="cosine")
+    dataset = read_objects(saved(content + " \t\n", "glove.txt"), metric="cosine")
     assert (dataset.ids, dataset.objects.tolist()) == (labels, [[n, -0.5] for n in range(7)])
 
 
@@ -162,6 +162,29 @@ def test_only_missing_measurements_are_skipped(saved):
     assert read_objects(saved("id,word\na,NA\nb,\n"), metric="edit", skip_incomplete=True).objects == ["NA"]
     with pytest.raises(InvalidInput, match="line 4: column 'y' is not a number"):
         read_objects(saved("x,y\n1,\n2,3\n3,4kg\n"), metric="l1", skip_incomplete=True)
+
+
+@pytest.mark.parametrize("cell", ["", "NA", "about 0"])
+def test_a_bad_cell_does_not_turn_fingerprints_into_categories(saved, cell):
+    path = saved(f"a,b,c\n0,1,1\n1,{cell},0\n1,0,1\n")
+    with pytest.raises(InvalidInput, match="line 3: column 'b' is neither 0 nor 1"):
+        read_objects(path, metric="jaccard", columns=["a:c"])
+    assert read_objects(path, metric="jaccard", kind="categories").objects[1] == ["1", cell, "0"]
+
+
+def test_incomplete_fingerprints_are_skipped(saved):
+    dataset = read_objects(saved("a,b,c\n0,1,1\n1,,0\n"), metric="jaccard", skip_incomplete=True)
+    assert dataset.objects.tolist() == [[0, 1, 1]]
+
+
+def test_a_point_beside_decimal_commas_may_mark_thousands(saved):
+    with pytest.raises(InvalidInput, match=r"line 2: column 'n' .* thousands"):
+        read_objects(saved("x\tn\n1,5\t1.200\n2\t7\n", "a.tsv"), metric="l1", metadata_columns=["n"])
+
+
+def test_a_damaged_json_array_is_not_blamed_on_its_first_line(saved):
+    with pytest.raises(InvalidInput, match=r"not one whole JSON array .*trailing comma"):
+        read_objects(saved('[\n{"x": 1},\n]\n', "a.json"), metric="l1")
 
 
 def test_metadata_that_is_mostly_numbers(saved):

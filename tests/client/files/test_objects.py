@@ -198,6 +198,7 @@ def test_what_the_collection_holds_settles_a_short_file(saved):
     [
         ("a,b,c,d,e,f,g,h\n0,1,1,0,0,0,0,0\nTrue,False,False,False,False,False,False,True\n", "f.csv"),
         ("0 1 1 0 0 0 0 0\n1 0 0 0 0 0 0 1\n", "f.txt"),
+        ("0E+00,1.00,1,0,0,0,0,0\n1E+00,0.00,0,0,0,0,0,1\n", "f.csv"),
         ("01100000\n10000001\n", "f.txt"),
         ("id,fp\na,01100000\nb,10000001\n", "f.csv"),
         ("[0,1,1,0,0,0,0,0]\n[1,0,0,0,0,0,0,1]\n", "f.jsonl"),

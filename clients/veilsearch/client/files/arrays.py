@@ -29,7 +29,7 @@ def read_array(source: Source) -> Dataset:
 def holds_labelled_vectors(source: Source) -> bool:
     """Whether the first lines are each a label and then numbers, between spaces, with no header."""
     head = LINE_END.split(source.text[: 1 << 20].lstrip("\r\n"), maxsplit=20)
-    lines = list(filter(None, head[:-1] or head))
+    lines = list(filter(str.strip, head[:-1] or head))
     has_counts = len(lines) > 1 and bool(_COUNTS.fullmatch(lines[0]))
     matches = [_LABELLED.fullmatch(line) for line in lines[has_counts:]]
     labels = [match[1] for match in matches if match]
@@ -39,7 +39,7 @@ def holds_labelled_vectors(source: Source) -> bool:
 
 def read_labelled_vectors(source: Source) -> Dataset:
     """The labels are the ids, exactly as they are: a vocabulary holds quotation marks and odd spaces."""
-    lines = [(number, line) for number, line in enumerate(LINE_END.split(source.text), 1) if line.strip(" ")]
+    lines = [(number, line) for number, line in enumerate(LINE_END.split(source.text), 1) if line.strip()]
     counts = _COUNTS.fullmatch(lines[0][1])
     lines = lines[1:] if counts else lines
     ids, matrix = [], np.empty((len(lines), len(lines[0][1].partition(" ")[2].split())))

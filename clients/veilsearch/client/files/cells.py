@@ -12,11 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 TEXT = np.dtypes.StringDType()
-# The ways to write one bit, in lower case; the long ones are those of numpy.savetxt.
+# The ways to write one bit, in lower case: 1, 1.0, 1e+00 and true, with up to numpy.savetxt's 18 decimals.
 BITS = {
     spelling: bit
     for bit in (0, 1)
-    for spelling in (f"{bit}", f"{bit}.0", f"{bit:.18e}", str(bool(bit)).lower())
+    for spelling in (
+        str(bool(bit)).lower(),
+        *(f"{bit:.{decimals}{form}}" for decimals in range(19) for form in "fe"),
+    )
 }
 BIT_STRING = re.compile(r"[01]{8,}")
 # How R, pandas, spreadsheets and databases write a number that is missing, in lower case.
@@ -73,6 +76,12 @@ def name_key(name: str) -> str:
 
 def is_number(cell: str) -> bool:
     return any(pattern.fullmatch(cell.strip()) for pattern, _ in _NOTATIONS)
+
+
+def has_decimal_comma(cell: str) -> bool:
+    """Whether a cell is a number only if its comma is a decimal one, as 12,5 is and 1,234 is not."""
+    (point, _), (comma, _) = _NOTATIONS
+    return "," in cell and bool(comma.fullmatch(cell.strip())) and not point.fullmatch(cell.strip())
 
 
 def parse_numbers(cells: NDArray[Any], *, trust_points: bool = True) -> NDArray[Any]:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from veilsearch.client.errors import InvalidInput
-from veilsearch.client.files.cells import TEXT, count_filled, is_number, tidy, unguard
+from veilsearch.client.files.cells import TEXT, count_filled, has_decimal_comma, is_number, tidy, unguard
 from veilsearch.client.files.headers import after_titles, is_header, name_keys
 from veilsearch.client.files.source import Row, Source
 from veilsearch.client.files.table import Column, Table
@@ -55,6 +55,7 @@ def find_table(
         raise source.error(f"two columns are called {repeated[0]!r}. Rename one", f"{unit} {place}")
 
     table = Table(source, names, [cells[:, i] for i in kept], places, unit, has_header)
+    table.trust_points = not any(has_decimal_comma(cell) for _, row in sample for cell in row)
     table.notes.append(f"header on {unit} {place}" if has_header else "no header")
     if start and not has_header:
         table.notes.append(f"titles above {unit} {place} left out")

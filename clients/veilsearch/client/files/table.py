@@ -71,7 +71,8 @@ class Table:
         """Like `find`, for a column that must exist."""
         found = self.find(name)
         if found is None:
-            raise self.source.error(f"there is no column {name!r}. The columns are {listed(self.names)}")
+            known = f"The columns are {listed(self.names)}" if self.names else "The file is empty"
+            raise self.source.error(f"there is no column {name!r}. {known}")
         return found
 
     def text(self, name: str, rows: int | None = None) -> list[str]:

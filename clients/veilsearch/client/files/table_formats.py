@@ -50,7 +50,7 @@ def load_table(source: Source, expected: Sequence[str] = (), *, needs_header: bo
         return table
     separator = find_separator(source) or ("\t" if source.suffix == ".tsv" else ",")
     table = find_table(source, delimited_rows(source, separator), expected, "line", needs_header=needs_header)
-    table.trust_points = separator != ";"  # semicolons come from countries where 1.234 is over a thousand
+    table.trust_points &= separator != ";"  # semicolons come from countries where 1.234 is over a thousand
     return table
 
 
@@ -117,8 +117,13 @@ def _json_table(source: Source) -> Table:
 
 def _json_rows(source: Source) -> tuple[Sequence[int], list[Any], str]:
     if re.match(r'\s*\[\s*([\[{]|"|\n)', source.text):
-        with suppress(msgspec.DecodeError, RecursionError):  # then it is one list a line, or damaged
+        try:
             rows = msgspec.json.decode(source.text)
+        except (msgspec.DecodeError, RecursionError) as error:
+            if not source.lines()[0][1].endswith("]"):  # otherwise it may be one list a line
+                _refuse_nan(source)
+                raise source.error(f"this is not one whole JSON array ({error})") from None
+        else:
             if source.suffix == ".json" or all(isinstance(row, dict | list) for row in rows):
                 return range(1, len(rows) + 1), rows, "item"
     lines = source.lines()

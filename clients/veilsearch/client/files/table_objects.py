@@ -26,7 +26,7 @@ def table_dataset(table: Table, kinds: Sequence[Kind], choice: Choice, metric: s
     if metric == "bits" and len(names) == 1:
         table.spell_in_hex(names[0])
     kept = None
-    if choice.skip_incomplete and len(table) and "set" not in kinds:
+    if choice.skip_incomplete and len(table) and not ("set" in kinds and _item_columns(names)):
         kept = _skip_incomplete(table, names, is_text=len(names) == 1 and "text" in kinds)
     lists = table.nested(names[0], list) if len(names) == 1 and not is_text else None
     if not len(table):
@@ -123,6 +123,8 @@ def _from_cells(table: Table, roles: Roles, kinds: Sequence[Kind], is_binary: bo
         return "vector", table.numbers(names)
     if "set" in kinds and len(names) == 1:
         raise table.source.error(f'column {names[0]!r} does not hold lists of items, written as ["a", "b"]')
+    if "vector" in kinds and is_binary and not roles.packed_metadata:
+        _refuse_damaged_bits(table, names, columns)
     if not (roles.is_chosen or roles.packed_metadata):
         if "set" in kinds and not table.has_header:
             raise table.source.error(
@@ -134,9 +136,13 @@ def _from_cells(table: Table, roles: Roles, kinds: Sequence[Kind], is_binary: bo
     return "categories", [list(row) for row in zip(*columns, strict=True)]
 
 
+def _item_columns(names: list[str]) -> list[str]:
+    return [name for name in names if _ITEM_NAME.fullmatch(name_key(name))]
+
+
 def _baskets(table: Table, roles: Roles, kinds: Sequence[Kind]) -> list[set[str]] | None:
     """Columns called Item 1, Item 2 and so on hold baskets, if some rows leave the last one empty."""
-    items = [name for name in roles.object if _ITEM_NAME.fullmatch(name_key(name))]
+    items = _item_columns(roles.object)
     if len(items) < 2 or ("categories" in kinds and all(table.text(items[-1]))):
         return None
     if others := [name for name in roles.object if name not in items]:
@@ -199,6 +205,21 @@ def _refuse_labels(table: Table, names: list[str], columns: list[list[str]]) -> 
             f"the cells of {listed(labels)} look more like labels than parts of the object. Set them aside "
             "with --id-column or --metadata-columns, or list the object's columns with --columns"
         )
+
+
+def _refuse_damaged_bits(table: Table, names: list[str], columns: list[list[str]]) -> None:
+    """One bad cell would turn fingerprints into categories, whose zeros count as shared."""
+    if any(2 * sum(not cell or cell.lower() in BITS for cell in column) <= len(table) for column in columns):
+        return
+    for name, column in zip(names, columns, strict=True):
+        for row, cell in enumerate(column):
+            if cell.lower() not in BITS and not re.fullmatch(r"-?[0-9]+(\.0)?", cell):
+                fix = FILL_OR_SKIP if table.missing(name)[row] else "Correct it"
+                raise table.error(
+                    f"column {name!r} is neither 0 nor 1, unlike most cells. {fix}. If the rows are "
+                    "categories, use the metric hamming",
+                    row,
+                )
 
 
 def _are_bits(cells: list[str]) -> bool:
