@@ -26,7 +26,7 @@ TINY = {
     "paper_schemes.py": ("--sets MUSH --queries 3", "fdh"),
     "proxy_accuracy.py": ("--cases 1", "yes|NO"),
     "resources.py": ("--payload-mib 1", "5 GiB a payload"),
-    "storage.py": ("--records 300 --queries 3", "warm"),
+    "storage.py": ("--records 300 --queries 3 --payloads 5 --large-mb 1", "warm"),
 }
 PEERS = " --peers PEERS --postgres POSTGRES"  # which are installed apart
 ON_BACKENDS = ("concurrency.py", "resources.py", "storage.py")

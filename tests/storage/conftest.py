@@ -2,7 +2,9 @@
 
 import os
 from contextlib import ExitStack, closing
+from copy import copy
 from hashlib import sha256
+from unittest.mock import Mock
 
 import pytest
 
@@ -18,8 +20,11 @@ from veilsearch.v1.manifest_pb2 import Manifest
 class Site:
     def __init__(self, stack, data=None, database=None, objects=None):
         self._stack, self.data, self.database, self.objects = stack, data, database, objects
-        given = {"--data": data, "--database": database, "--objects": objects}
-        self.flags = [f"{flag}={value}" for flag, value in given.items() if value]
+
+    @property
+    def flags(self):
+        given = {"--data": self.data, "--database": self.database, "--objects": self.objects}
+        return [f"{flag}={value}" for flag, value in given.items() if value]
 
     def open(self, grace_s=300, lease_s=3600, **options):
         data, retention = self.data and str(self.data), Retention(grace_s, lease_s)
@@ -37,8 +42,8 @@ class Folder(Site):
 
 
 class Servers(Site):
-    def __init__(self, stack, postgres, s3):
-        super().__init__(stack, None, postgres.new_database(), s3.new_prefix())
+    def __init__(self, stack, postgres, s3, pooler=None):
+        super().__init__(stack, None, (pooler or postgres).new_database(), s3.new_prefix())
         self.postgres, self.s3, self.store = postgres, s3, s3.store(self.objects)
 
     def sql(self, query):
@@ -47,6 +52,17 @@ class Servers(Site):
         with psycopg.connect(self.database, autocommit=True) as db:
             cursor = db.execute(query)
             return cursor.fetchall() if cursor.description else None
+
+    def copy(self):
+        """Another site on the same bucket, made by CREATE DATABASE ... TEMPLATE. Replicas are cut off."""
+        import psycopg
+
+        twin, name = copy(self), self.database.rpartition("/")[2]
+        twin.database = self.postgres.url(new := f"copy_{os.urandom(6).hex()}")
+        with psycopg.connect(self.postgres.url(), autocommit=True) as db:
+            db.execute("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = %s", [name])
+            db.execute(f"CREATE DATABASE {new} TEMPLATE {name}")
+        return twin
 
     def bulk(self):
         names = [found["path"] for found in self.store.list().collect()]
@@ -120,13 +136,14 @@ def new_site(request, tmp_path_factory, monkeypatch):
         postgres, s3 = request.getfixturevalue("running_backends")
         for name, value in s3.environment.items():
             monkeypatch.setenv(name, value)
-        return Servers(stack, postgres, s3)
+        pooler = stack.enter_context(backends.pgbouncer(postgres)) if kind == "pooled" else None
+        return Servers(stack, postgres, s3, pooler)
 
     with ExitStack() as stack:
         yield new
 
 
-@pytest.fixture(params=["embedded", "scaled"])
+@pytest.fixture(params=["embedded", "scaled", pytest.param("pooled", marks=pytest.mark.slow)])
 def site(request, new_site):
     return new_site(request.param)
 
@@ -134,6 +151,18 @@ def site(request, new_site):
 @pytest.fixture
 def scaled(new_site):
     return new_site("scaled")
+
+
+@pytest.fixture
+def requests_of(monkeypatch):
+    """Begin to record a replica's requests to the bucket, as the calls of a mock."""
+    monkeypatch.setattr("veilsearch.services.storage.claim.MARK_EVERY_S", 3600)
+
+    def requests_of(storage):
+        spy = storage._bucket._store = Mock(wraps=storage._bucket._store)
+        return spy.method_calls
+
+    return requests_of
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ from dataclasses import replace
 
 import pytest
 
-from testkit.waiting import eventually
 from veilsearch.services.errors import BadRequest, CannotStore
 from veilsearch.services.storage import backend
 from veilsearch.v1.chain import address_of
@@ -51,6 +50,39 @@ def test_another_replica_reads_what_was_committed(site, start):
         assert other.blob(address, offset, length) == data[offset : offset + length]
     with pytest.raises(BadRequest, match="already stored"):
         other.storage.create_blob(other.slot, bytes(16), address)
+
+
+def test_short_blobs_are_stored_together_and_die_one_by_one(site, start):
+    writer, blobs = start(site.open(grace_s=0)), {os.urandom(16): os.urandom(n * 100) for n in range(9)}
+    commit = writer.prepare()
+    writer.storage.put_blobs(writer.slot, commit.manifest.write_id, list(blobs.items()))
+    writer.storage.commit(replace(commit, added=list(blobs)))
+    with pytest.raises(BadRequest, match="already stored"):
+        writer.storage.put_blobs(writer.slot, bytes(16), [(bytes(16), b"new"), (list(blobs)[1], b"again")])
+
+    writer.commit(retire=list(blobs)[3:])
+    writer.storage.sweep()
+    assert [writer.blob(address, 7) for address in blobs] == [
+        data[7:] if n < 3 else b"" for n, data in enumerate(blobs.values())
+    ]
+    assert writer.blob(bytes(16)) == b""
+    assert not any(data[:64] in body for data in list(blobs.values())[3:] for body in site.bulk().values())
+
+
+def test_slots_with_the_same_addresses_and_leases_are_apart(site, start):
+    storage = site.open(grace_s=0, cache_bytes=0)
+    writers, row = [start(storage) for _ in range(9)], (0, address_of(b"page"), b"key", b"")
+    for n, writer in enumerate(writers):  # more of them than PostgreSQL has shards
+        storage.stage(writer.slot, bytes(16), [b"waiting"])
+        writer.commit([b"page"], {bytes(16): b"%d" % n}, rows=[row])
+    for writer in writers[:-1]:
+        writer.commit(retire=[bytes(16)], rebuilt=True)
+    storage.sweep()
+    for writer in writers:
+        assert (writer.stored([b"page", b"waiting"]), writer.blob(bytes(16))) == (
+            ({b"page", b"waiting"}, b"8") if writer is writers[-1] else (set(), b"")
+        )
+    assert storage.rows(writers[-1].slot, 0, 2).born == [row]
 
 
 def test_one_of_many_racing_commits_wins_and_repeating_it_is_harmless(site, start):
@@ -217,5 +249,6 @@ def test_killing_a_replica_loses_no_acknowledged_write(site, start):
         live = [b"passing %d" % last * 999, *(b"lasting %d" % n for n in range(2, last + 1))]
         assert writer.stored([*live, b"lasting %d" % (last + 1)]) == set(live)
         assert all(writer.blob(n.to_bytes(16)) == b"lasting %d" % n for n in range(2, last + 1))
-    if site.database:
-        eventually(lambda: writer.storage.sweep() or sum("blobs" in name for name in site.bulk()) == last - 1)
+    if site.database:  # nothing is left in the bucket that the tables do not know
+        writer.commit(purge=True)
+        assert sum(map(len, site.bulk().values())) == sum(map(len, live + live[1:]))

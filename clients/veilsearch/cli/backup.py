@@ -1,9 +1,9 @@
-"""`veilsearch backup` and `veilsearch restore`, which work on the storage itself and need no key."""
+"""`veilsearch backup`, `restore` and `adopt`, which work on the storage itself and need no key."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 from typer import Argument, Option
 
@@ -15,6 +15,7 @@ from veilsearch.client.support.wording import counted
 if TYPE_CHECKING:
     from veilsearch.services.backup import Saved
     from veilsearch.services.storage import Storage
+    from veilsearch.services.storage.scaled import ScaledStorage
 
 File = Annotated[Path, Argument(metavar="FILE", help="The backup.", show_default=False)]
 Only = Annotated[list[str] | None, Option(metavar="LABEL", help="Only this collection. Repeat it for more.")]
@@ -63,6 +64,18 @@ def restore(
         return
     print(f"restored {_summary(saved)}")
     note("a client that has seen a later version here refuses this one until `veilsearch accept`")
+
+
+def adopt(flags: StorageFlags) -> None:
+    """Make a restored or moved PostgreSQL database the one that may delete from its bucket.
+
+    Stop the services of every other copy first: this one will delete objects that they need.
+    """
+    if flags.data:
+        raise InvalidInput("a folder needs no adopting; name a database with --database and --objects")
+    with _refusals(), _open(flags) as storage:
+        cast("ScaledStorage", storage).adopt()
+    print("this database is the live one, and no other copy of it may delete from the bucket")
 
 
 def _open(flags: StorageFlags) -> "closing[Storage]":

@@ -53,6 +53,7 @@ COMMANDS: Commands = {
     "health": deploy.health,
     "backup": backup.backup,
     "restore": backup.restore,
+    "adopt": backup.adopt,
     "proxy": proxy,
     "anonymize": anonymize,
 }

@@ -2,13 +2,21 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
 from typing import ClassVar, Generic, TypeVar
 
 from veilsearch.services.errors import CannotStore, Damaged
 from veilsearch.services.storage import dumps, ledger
-from veilsearch.services.storage.base import BlobWriter, Commit, Piece, Retention, RowChanges, StoredHead
+from veilsearch.services.storage.base import (
+    BlobWriter,
+    Commit,
+    Piece,
+    Retention,
+    RowChanges,
+    StoredHead,
+    Unreachable,
+)
 from veilsearch.v1.chain import NO_VERSION
 
 log = logging.getLogger(__name__)
@@ -66,24 +74,15 @@ class Backend(ABC, Generic[L]):
                     self._reclaim(slot)
             return
         # This also runs when a commit is repeated, in case a crash cut its purge short.
-        try:
-            self.purge(slot, manifest.sequence)
-        except Damaged:
-            raise  # so that a drop replaces the files
-        except CannotStore as error:
-            raise CannotStore(f"the change is stored, but old data is not yet erased: {error}") from error
+        self._purge_after_write(slot, manifest.sequence)
 
     def sweep(self) -> None:
         failure = None
-        for slot in self.slots():
+        for slot in self._slots_to_sweep():
             try:
-                with self.ledgers.connect(slot) as db:
-                    [unfinished] = ledger.column(db, "SELECT max(sequence) FROM purges")
-                if unfinished:
-                    self.purge(slot, unfinished)
-                else:
-                    self._collect(slot, purge=False)
-                    self._reclaim(slot)
+                self._sweep_slot(slot)
+            except Unreachable:  # every other slot would wait for the same failure
+                raise
             except Damaged as error:
                 log.warning("%s", error)
             except CannotStore as error:  # one failing collection must not let the others grow
@@ -101,9 +100,6 @@ class Backend(ABC, Generic[L]):
     def dump(self, slot: bytes) -> Generator[Piece, None, None]:
         return dumps.dump(self, slot)
 
-    def load(self, slot: bytes, pieces: Iterable[Piece], *, replace: bool = False) -> None:
-        dumps.load(self, slot, pieces, replace=replace)
-
     def close(self) -> None:
         self.ledgers.close()
 
@@ -120,11 +116,8 @@ class Backend(ABC, Generic[L]):
     @abstractmethod
     def create_blob(self, slot: bytes, lease: bytes, address: bytes) -> BlobWriter: ...
 
-    def put_blobs(self, slot: bytes, lease: bytes, blobs: Sequence[tuple[bytes, bytes]]) -> None:
-        for address, data in blobs:
-            with closing(self.create_blob(slot, lease, address)) as blob:
-                blob.write(data)
-                blob.finish()
+    @abstractmethod
+    def put_blobs(self, slot: bytes, lease: bytes, blobs: Sequence[tuple[bytes, bytes]]) -> None: ...
 
     @abstractmethod
     def read_blob(self, slot: bytes, address: bytes, offset: int, length: int) -> bytes: ...
@@ -140,6 +133,26 @@ class Backend(ABC, Generic[L]):
     @abstractmethod
     def _erase(self, slot: bytes) -> None:
         """Leave no byte of what the ledger has forgotten."""
+
+    def _slots_to_sweep(self) -> list[bytes]:
+        return self.slots()
+
+    def _sweep_slot(self, slot: bytes) -> None:
+        with self.ledgers.connect(slot) as db:
+            [unfinished] = ledger.column(db, "SELECT max(sequence) FROM purges")
+        if unfinished:
+            self.purge(slot, unfinished)
+        else:
+            self._collect(slot, purge=False)
+            self._reclaim(slot)
+
+    def _purge_after_write(self, slot: bytes, sequence: int) -> None:
+        try:
+            self.purge(slot, sequence)
+        except Damaged:
+            raise  # so that a drop replaces the files
+        except CannotStore as error:
+            raise CannotStore(f"the change is stored, but old data is not yet erased: {error}") from error
 
     def _finish_blob(self, slot: bytes, lease: bytes, address: bytes, size: int) -> None:
         with self.ledgers.transaction(slot, durable=False) as db:

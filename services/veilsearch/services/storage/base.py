@@ -126,7 +126,10 @@ class Storage(Protocol):
         """The newest version, however many commits follow. Raise Vanished if a purge takes part of it."""
 
     def load(self, slot: bytes, pieces: Iterable[Piece], *, replace: bool = False) -> None:
-        """Store a dump, which appears whole or not at all. `replace` first erases what the slot holds."""
+        """Store a dump, which appears whole or not at all.
+
+        With `replace`, what the slot holds, even if it is damaged, stays until then and is erased afterwards.
+        """
 
     def check(self) -> None:
         """Raise a Refusal if the storage cannot be used. Cheap enough for every health probe."""

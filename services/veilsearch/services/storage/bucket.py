@@ -1,115 +1,143 @@
-"""The objects of one store in an S3 bucket.
+"""The objects of one store in an S3 bucket, and what the bucket's errors mean."""
 
-The endpoint and the keys are always given to obstore, which therefore never asks a metadata address for them.
-"""
-
-import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
-from urllib.parse import urlsplit
+from typing import TypeVar
 
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from veilsearch.services.errors import CannotStore
+from veilsearch.services.storage import bucket_access
 from veilsearch.services.storage.base import Unreachable
 
-GAP_BYTES = 64 << 10  # ranges this close are fetched in one request
-PASSING = ("429", "502", "503", "504")  # S3 answers 503 while it scales, and a gateway the others
+T = TypeVar("T")
+
+RETRIES = 4  # by obstore, of a lost connection and of a status that says "later"
+PAUSES_S = (0.1, 0.4)  # before the further attempts at what obstore takes for final
+BUSY_STATUSES = ("408", "429", "500", "502", "503", "504")
+BUSY_CODES = ("RequestTimeout", "InternalError", "SlowDown", "ServiceUnavailable", "OperationAborted")
+EXPIRED_CODES = ("ExpiredToken", "TokenRefreshRequired")
+REGION_CODES = ("PermanentRedirect", "AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
+LOST = "the bucket has lost an object, or the end of one"
 
 
 class Missing(CannotStore):
-    """The bucket has no such object."""
+    """The bucket has no such object, or it is too short."""
 
 
-@contextmanager
-def _errors() -> Iterator[None]:
-    """Only the status is passed on: an S3 server's reply can quote the key and the signature."""
-    try:
-        yield
-    except (BaseError, OSError) as error:
-        status = re.search(r"status code: (\d{3})", str(error))
-        if not status and not isinstance(error, FileNotFoundError):
-            raise Unreachable(
-                "the object store did not answer; check that it is running, and its URL"
-            ) from None
-        code = re.search(r"<Code>(\w+)</Code>", str(error))
-        said = " ".join(found[1] for found in (status, code) if found)
-        if code and code[1] == "NoSuchBucket":
-            raise CannotStore("the bucket does not exist; create it") from None
-        if not status or status[1] == "404":
-            raise Missing("the bucket has lost an object; restore a backup") from None
-        if status[1] in ("401", "403"):
-            raise CannotStore(
-                f"the object store refused the keys ({said}); check them and their rights"
-            ) from None
-        if status[1] in PASSING:
-            raise Unreachable(f"the object store is busy or down ({said}); check that it is well") from None
-        raise CannotStore(f"the object store failed ({said}); check it and its disk") from None
+class _Passing(Unreachable):
+    """A failure that may pass, and that obstore has not retried."""
 
 
-def _setting(*names: str) -> str | None:
-    return next(filter(None, map(os.environ.get, names)), None)
+class _Expired(CannotStore):
+    """The keys have expired."""
 
 
-def _required(*names: str) -> str:
-    if (value := _setting(*names)) is None:
-        raise CannotStore(f"the object store needs {names[-1]}; set it in the environment")
-    if not re.fullmatch("[!-~]+", value):
-        raise CannotStore(f"{names[-1]} holds a space or a character that is not ASCII; remove it")
-    return value
+def _meaning(error: Exception) -> CannotStore:
+    """Only the status and the code are passed on: a server's reply can quote the key and the signature."""
+    text = str(error)
+    status = _found(r"status code: (\d{3})", text)
+    code = _found(r"<Code>(\w+)</Code>", text) or _found(r"\(code: (\w+)\)", text)  # of one key in a delete
+    said = f"{status} {code}".strip()
+    if code == "NoSuchBucket":
+        return CannotStore("the bucket does not exist; create it")
+    if status in ("404", "416") or isinstance(error, FileNotFoundError):
+        return Missing(LOST)
+    if code in REGION_CODES or status in ("301", "307") or "redirect without LOCATION" in text:
+        return CannotStore("the bucket is in another region; set AWS_REGION and AWS_ENDPOINT_URL to its own")
+    if code in EXPIRED_CODES:
+        return _Expired(
+            "the object store's keys have expired; start with new ones,"
+            f" or name a source that renews them in {bucket_access.SOURCE}"
+        )
+    if code == "RequestTimeTooSkewed":
+        return CannotStore("the object store says that this machine's clock is wrong; set it")
+    if status in ("401", "403") or code == "AccessDenied":
+        return CannotStore(f"the object store refused the keys ({said}); check them and their rights")
+    if status in BUSY_STATUSES or code in BUSY_CODES:
+        kind = Unreachable if status in BUSY_STATUSES else _Passing
+        return kind(f"the object store is busy or down ({said}); check that it is well")
+    if said:
+        return CannotStore(f"the object store failed ({said}); check it and its disk")
+    return Unreachable("the object store did not answer; check that it is running, and its URL")
+
+
+def _found(pattern: str, text: str) -> str:
+    return found[1] if (found := re.search(pattern, text)) else ""
 
 
 class Bucket:
     def __init__(self, url: str) -> None:
         if not (place := re.fullmatch(r"s3://([\w.-]+)((?:/[\w=-][\w.=-]*)*)/?", url, re.ASCII)):
             raise CannotStore("the objects' URL is malformed; use s3://BUCKET or s3://BUCKET/PREFIX")
-        key, secret = _required("AWS_ACCESS_KEY_ID"), _required("AWS_SECRET_ACCESS_KEY")
-        endpoint = _required("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
-        if not _is_endpoint(endpoint):
-            raise CannotStore("AWS_ENDPOINT_URL is malformed; use https://HOST or http://HOST:PORT")
-        with _errors():
-            self._store = S3Store(
-                place[1],
-                prefix=place[2].strip("/") or None,
-                endpoint=endpoint,
-                region=_setting("AWS_REGION", "AWS_DEFAULT_REGION") or "us-east-1",
-                access_key_id=key,
-                secret_access_key=secret,  # AWS_SESSION_TOKEN, if it is set, goes with it
-                client_options={"allow_http": True, "connect_timeout": "5s", "timeout": "60s"},
-                retry_config={"max_retries": 4, "retry_timeout": timedelta(seconds=10)},
-            )
+        self._name, self._prefix, self._access = (
+            place[1],
+            place[2].strip("/"),
+            bucket_access.from_environment(),
+        )
+        self._store = self._connect()
 
-    def put(self, name: str, data: bytes | bytearray) -> None:
-        with _errors():
-            self._store.put(name, bytes(data), use_multipart=False)
+    def put(self, name: str, data: bytes) -> None:
+        self._call(lambda store: store.put(name, data, use_multipart=False))
 
-    def get(self, name: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
-        """The bytes at each (start, size)."""
-        starts, sizes = zip(*spans, strict=True)
-        with _errors():
-            found = self._store.get_ranges(name, starts=starts, lengths=sizes, coalesce=GAP_BYTES)
-        return list(map(bytes, found))
+    def get(self, name: str) -> bytes:
+        return bytes(self._call(lambda store: store.get(name).bytes()))
+
+    def get_range(self, name: str, start: int, end: int) -> memoryview:
+        """One request. obstore's own `get_ranges` panics on an object that was cut short."""
+        data = memoryview(self._call(lambda store: store.get_range(name, start=start, end=end)))
+        if len(data) < end - start:
+            raise Missing(LOST)
+        return data
 
     def names(self, folder: str, pattern: str) -> Iterator[list[str]]:
-        """In batches, the objects in a folder whose own names match. Any other is not ours."""
-        ours = re.compile(f"{re.escape(folder)}/{pattern}")
-        with _errors():
+        """In batches, the names within a folder that match. Any other object is not ours."""
+        with self._errors():
             for batch in self._store.list(folder, chunk_size=1000):
-                if names := [found["path"] for found in batch if ours.fullmatch(found["path"])]:
+                listed = (found["path"].removeprefix(f"{folder}/") for found in batch)
+                if names := [name for name in listed if re.fullmatch(pattern, name)]:
                     yield names
 
     def delete(self, names: Sequence[str]) -> None:
-        if names:
-            with _errors():
-                self._store.delete(names)
+        self._call(lambda store: store.delete(names))
 
+    def _connect(self) -> S3Store:
+        with self._errors():
+            return S3Store(
+                self._name,
+                prefix=self._prefix or None,
+                config=self._access.config,
+                client_options={"allow_http": True, "connect_timeout": "5s", "timeout": "60s"},
+                retry_config={"max_retries": RETRIES, "retry_timeout": timedelta(seconds=10)},
+            )
 
-def _is_endpoint(url: str) -> bool:
-    with suppress(ValueError):
-        parts = urlsplit(url)
-        plain = re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", url, re.ASCII)
-        return bool(plain and parts.hostname and parts.port != 0)
-    return False
+    def _call(self, request: Callable[[S3Store], T]) -> T:
+        for pause_s in PAUSES_S:
+            try:
+                with self._errors():
+                    return request(self._store)
+            except _Passing:
+                time.sleep(pause_s)
+            except _Expired:
+                if not self._access.renewing:
+                    raise
+                self._store = self._connect()  # which forgets the keys that obstore still trusted
+        with self._errors():
+            return request(self._store)
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (BaseError, OSError) as error:
+            if self._access.is_from_source(str(error)):
+                status = _found(r"status code: (\d{3})", str(error)) or "no answer"
+                raise Unreachable(
+                    f"the source that {bucket_access.SOURCE} names gave no keys ({status});"
+                    " check it, and the role"
+                ) from None
+            raise _meaning(error) from None

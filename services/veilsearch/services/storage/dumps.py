@@ -47,8 +47,6 @@ class Items(Protocol):
 
     def put_blobs(self, slot: bytes, lease: bytes, blobs: Sequence[tuple[bytes, bytes]]) -> None: ...
 
-    def purge(self, slot: bytes, sequence: int) -> None: ...
-
 
 def dump(backend: Items, slot: bytes) -> Generator[Piece, None, None]:
     if not backend.ledgers.exists(slot):
@@ -123,14 +121,9 @@ class _Pin:
             db.run(query, self._token, until)
 
 
-def load(backend: Items, slot: bytes, pieces: Iterable[Piece], *, replace: bool) -> None:
-    with TemporaryFile() as rows:  # first, since nothing must be erased if it cannot be made
-        if backend.ledgers.exists(slot):
-            with backend.ledgers.transaction(slot, durable=True) as db:
-                if ledger.head(db) and not replace:
-                    raise CannotStore(TAKEN)
-                ledger.clear(db)  # without a head, this is what an interrupted load left
-            backend.purge(slot, 0)
+def load(backend: Items, slot: bytes, pieces: Iterable[Piece]) -> None:
+    """Store a dump in a backend that has no such slot."""
+    with TemporaryFile() as rows:
         backend.ledgers.create(slot)
         upload = Upload(backend, slot, rows)
         upload.take(pieces)

@@ -90,7 +90,7 @@ class EmbeddedStorage(Backend[Databases]):
         if not self.ledgers.exists(slot):
             self.ledgers.create(slot)
         with self._restoring(slot, wait=True) as aside:
-            dumps.load(aside, slot, pieces, replace=False)
+            dumps.load(aside, slot, pieces)
             with aside.ledgers.writing(slot) as db:
                 empty_log(db)
             aside.close()

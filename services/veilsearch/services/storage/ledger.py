@@ -24,6 +24,7 @@ from veilsearch.v1.chain import FORMAT, Version
 from veilsearch.v1.limits import HISTORY_LINKS
 
 NO_COLLECTION = "no collection is stored there; create it first"
+BLOB_EXISTS = "a blob with that address is already stored"
 ADDRESSES_PER_SELECT = 128
 
 
@@ -115,13 +116,13 @@ def begin_blob(db: Database, lease: bytes, address: bytes) -> int:
     lease_id = touch_lease(db, lease)
     query = "INSERT INTO blobs VALUES (?, ?, 0, 0) ON CONFLICT DO NOTHING RETURNING lease"
     if not db.run(query, address, lease_id):
-        raise BadRequest("a blob with that address is already stored")
+        raise BadRequest(BLOB_EXISTS)
     return lease_id
 
 
 def finish_blob(db: Database, lease: bytes, address: bytes, size: int) -> None:
     lease_id = touch_lease(db, lease)
-    db.run("UPDATE blobs SET whole = 1, size = ? WHERE address = ? AND lease = ?", size, address, lease_id)
+    db.run("UPDATE blobs SET whole = 1, size = ? WHERE address = ? AND +lease = ?", size, address, lease_id)
 
 
 def apply(db: Database, commit: Commit) -> None:
@@ -155,15 +156,6 @@ def apply(db: Database, commit: Commit) -> None:
     set_head(db, commit.head)
     db.run("INSERT INTO links VALUES (?, ?)", manifest.sequence, commit.link)
     db.run("DELETE FROM links WHERE sequence <= ?", manifest.sequence - HISTORY_LINKS)
-
-
-def clear(db: Database) -> None:
-    """Leave the slot as if it had never been written, once a purge has run."""
-    for table in ("pages", "blobs"):
-        db.run(f"INSERT INTO retired SELECT address, 0 FROM {table}")
-    for table in ("head", "links", "leases", "rows", "purges"):
-        db.run(f"DELETE FROM {table}")
-    db.run("UPDATE horizon SET sequence = 0")
 
 
 def collect(db: Database, retention: Retention, *, purge: bool) -> list[bytes]:

@@ -1,146 +1,150 @@
-"""Pages in packs: objects that hold pages end to end, with `pages` in the ledger saying where each lies.
+"""Packs: objects that hold pages, or parts of blobs, end to end.
 
-Two rules make deleting safe without trusting a clock. No object's name is used twice. And an object has its
-row before it is uploaded, unless the uploader holds the slot's tidying lock. So whoever holds that lock may
-delete any object that it listed and then found no row for.
+packs         a row from before the object is uploaded until after it is deleted. No name is used twice
+pages, parts  where in which pack each lies. Nothing joins a pack once it is stored
 """
 
-import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from typing import NamedTuple
-from uuid import UUID, uuid4
+from uuid import uuid4
 
-from veilsearch.services.errors import CannotStore
+from veilsearch.services.errors import BadRequest, CannotStore, Damaged
 from veilsearch.services.storage import ledger
-from veilsearch.services.storage.bucket import Bucket
-from veilsearch.services.storage.postgres import WRITING, Connection, Schemas
+from veilsearch.services.storage.bucket import Bucket, Missing
+from veilsearch.services.storage.postgres import Connection, Tables, damaged
+from veilsearch.services.storage.schema import scope_of
 from veilsearch.v1.chain import address_of
+from veilsearch.v1.limits import SLOT_BYTES
 
 PACK_BYTES = 4 << 20  # what a repack writes, and what a read holds, at a time
-MIN_LIVE = 0.5  # a pack with a smaller share of live bytes is repacked
+GAP_BYTES = 64 << 10  # places this close are fetched in one request
 FETCHERS = 16
 UPLOAD_ATTEMPTS = 5
 ADDRESSES_PER_SELECT = 4096
-PLACES = "SELECT address, pack, start, size FROM pages"
+PLACE = "address, pack, start, size"
+# The items of a new pack, from their addresses and then `layout`.
+NEW_ITEMS = "unnest(?::bytea[], ?::bigint[], ?::integer[]) AS new (address, start, size)"
 
 
 class Place(NamedTuple):
     address: bytes
-    pack: UUID
+    pack: str
     start: int
     size: int
 
 
+def layout(items: Iterable[bytes]) -> tuple[list[int], list[int]]:
+    """The start and the size of each, when they are packed."""
+    sizes = list(map(len, items))
+    return list(accumulate(sizes, initial=0))[:-1], sizes
+
+
+def mark_untidy(db: Connection) -> None:
+    """Tell the sweep that the chosen slot's packs have gained dead bytes."""
+    db.run("UPDATE veilsearch.collections SET untidy = gen_random_uuid() WHERE id = ?", db.scope.id)
+
+
 class Packs:
-    def __init__(self, schemas: Schemas, bucket: Bucket) -> None:
-        self._schemas, self._bucket = schemas, bucket
+    def __init__(self, tables: Tables, bucket: Bucket, store: str) -> None:
+        self._tables, self._bucket, self._store = tables, bucket, store
         self._fetchers = ThreadPoolExecutor(FETCHERS, "fetcher")
 
     def folder(self, slot: bytes) -> str:
-        return f"{self._schemas.name}/{slot.hex()}/packs"
+        """Where the slot's packs are, with those of a restore that is to replace it."""
+        return f"{self._store}/{slot[:SLOT_BYTES].hex()}"
 
-    def write(self, slot: bytes, lease: bytes, pages: Sequence[bytes]) -> None:
-        by_address = {address_of(page): page for page in pages}
-        body = b"".join(by_address.values())
-        sizes = list(map(len, by_address.values()))
+    def upload(
+        self, slot: bytes, body: Callable[[], bytes], record: Callable[[Connection, str], int]
+    ) -> None:
+        """Store a pack. `record` then gives its contents their rows, and returns how many bytes got one.
+
+        `body` is called once the pack has a row, so that a purge knows of any copy that it makes.
+        """
         for _ in range(UPLOAD_ATTEMPTS):
-            pack = uuid4()
-            with self._schemas.connect(slot) as db:
-                db.run("INSERT INTO packs VALUES (?, ?, ?)", pack, len(body), time.time())
-            self._bucket.put(f"{self.folder(slot)}/{pack.hex}", body)
-            with self._schemas.transaction(slot, durable=True) as db:
-                if db.run("UPDATE packs SET uploading_since = NULL WHERE name = ? RETURNING 1", pack):
-                    db.run(
-                        "INSERT INTO pages SELECT address, ?, ?, start, size"
-                        " FROM unnest(?::bytea[], ?::bigint[], ?::integer[]) AS new (address, start, size)"
-                        " ON CONFLICT DO NOTHING",
-                        *(ledger.touch_lease(db, lease), pack, list(by_address), _starts(sizes), sizes),
-                    )
-                    return
-            # A purge took the pack for what a crash had left, perhaps before the object was there.
-            self._bucket.delete([f"{self.folder(slot)}/{pack.hex}"])
+            pack = f"packs/{uuid4().hex}"
+            with self._tables.connect(slot) as db:
+                db.run("INSERT INTO packs VALUES (?, 0, ?)", pack, time.time())
+            try:
+                self._bucket.put(f"{self.folder(slot)}/{pack}", data := body())
+                with self._tables.transaction(slot) as db:
+                    query = "UPDATE packs SET size = ?, uploading_since = NULL WHERE name = ? AND NOT dead"
+                    if db.run(f"{query} RETURNING 1", len(data), pack):
+                        if record(db, pack) < len(data):
+                            mark_untidy(db)
+                        return
+            except (BadRequest, Damaged):
+                with self._tables.connect(slot) as db:
+                    db.run("UPDATE packs SET dead = true WHERE name = ?", pack)
+                raise
+            # A purge took the pack for what a crash had left, perhaps before the object was there. No
+            # database ever named anything in it.
+            self._bucket.delete([f"{self.folder(slot)}/{pack}"])
         raise CannotStore("purges keep removing this upload, and nothing was changed; repeat the write")
 
-    def read(self, slot: bytes, addresses: Sequence[bytes]) -> Iterator[dict[bytes, bytes]]:
+    def write_pages(self, slot: bytes, lease: bytes, pages: Sequence[bytes]) -> None:
+        by_address = {address_of(page): page for page in pages}
+
+        def record(db: Connection, pack: str) -> int:
+            query = f"INSERT INTO pages SELECT address, ?, ?, start, size FROM {NEW_ITEMS}"
+            values = ledger.touch_lease(db, lease), pack, list(by_address), *layout(by_address.values())
+            return sum(ledger.column(db, f"{query} ON CONFLICT DO NOTHING RETURNING size", *values))
+
+        self.upload(slot, lambda: b"".join(by_address.values()), record)
+
+    def read_pages(self, slot: bytes, addresses: Sequence[bytes]) -> Iterator[dict[bytes, bytes]]:
         """Those that are stored, by address, a few megabytes at a time."""
+
+        def locate(wanted: Sequence[bytes]) -> list[Place]:
+            query = f"SELECT {PLACE} FROM veilsearch.pages WHERE collection = ? AND address = ANY(?)"
+            found = self._tables.read(f"{query} ORDER BY pack, start", scope_of(slot).id, list(wanted))
+            return list(map(Place._make, found))
+
         for start in range(0, len(addresses), ADDRESSES_PER_SELECT):
-            for places in _in_groups(self._locate(slot, addresses[start : start + ADDRESSES_PER_SELECT])):
-                yield self._follow(slot, places)
+            for places in _in_groups(locate(addresses[start : start + ADDRESSES_PER_SELECT])):
+                found = self.fetch(slot, places, lambda moved: locate([place.address for place in moved]))
+                yield {place.address: page for place, page in found.items()}
 
-    def repack(self, db: Connection, slot: bytes, lease_s: float, *, purge: bool) -> None:
-        """Empty and forget the wasteful packs, which for a purge are all that hold a dead byte.
-
-        `db` holds the tidying lock.
-        """
-        db.run("DELETE FROM packs WHERE uploading_since <= ?", math.inf if purge else time.time() - lease_s)
-        wasteful = db.run(
-            "SELECT name, coalesce(live, 0) FROM packs"
-            " LEFT JOIN (SELECT pack, sum(size) AS live FROM pages GROUP BY pack) AS held ON pack = name"
-            " WHERE uploading_since IS NULL AND coalesce(live, 0) < size * ?",
-            1.0 if purge else MIN_LIVE,
-        )
-        # No page ever joins a pack that has been uploaded, so an empty one stays empty.
-        db.run("DELETE FROM packs WHERE name = ANY(?)", [pack for pack, live in wasteful if not live])
-        size, group = 0, []
-        for pack, live in wasteful:
-            if live:
-                group.append(pack)
-                if (size := size + live) >= PACK_BYTES:
-                    self._merge(db, slot, group)
-                    size, group = 0, []
-        if group:
-            self._merge(db, slot, group)
+    def fetch(
+        self, slot: bytes, places: list[Place], locate_again: Callable[[list[Place]], list[Place]]
+    ) -> dict[Place, bytes]:
+        """The bytes at each place, in their order, going after those that a repack moves meanwhile."""
+        while True:
+            try:
+                return self._fetch(slot, places)
+            except Missing as error:
+                tried, places = places, locate_again(places)
+                if places == tried:
+                    raise damaged(slot, str(error)) from None
 
     def close(self) -> None:
         self._fetchers.shutdown()
 
-    def _merge(self, db: Connection, slot: bytes, old: list[UUID]) -> None:
-        pages = self._fetch(slot, map(Place._make, db.run(f"{PLACES} WHERE pack = ANY(?)", old)))
-        pack, sizes = uuid4(), list(map(len, pages.values()))
-        self._bucket.put(f"{self.folder(slot)}/{pack.hex}", b"".join(pages.values()))
-        with db.locked(WRITING):
-            db.run("INSERT INTO packs VALUES (?, ?, NULL)", pack, sum(sizes))
-            db.run(
-                "UPDATE pages SET pack = ?, start = moved.start FROM unnest(?::bytea[], ?::bigint[])"
-                " AS moved (address, start) WHERE pages.address = moved.address",
-                *(pack, list(pages), _starts(sizes)),
-            )
-            db.run("DELETE FROM packs WHERE name = ANY(?)", old)
+    def _fetch(self, slot: bytes, places: list[Place]) -> dict[Place, bytes]:
+        def fetch(run: list[Place]) -> list[tuple[Place, bytes]]:
+            first, end = run[0].start, run[-1].start + run[-1].size
+            data = self._bucket.get_range(f"{self.folder(slot)}/{run[0].pack}", first, end)
+            return [(place, bytes(data[place.start - first :][: place.size])) for place in run]
 
-    def _locate(self, slot: bytes, addresses: Sequence[bytes]) -> list[Place]:
-        with self._schemas.connect(slot) as db:
-            found = db.run(f"{PLACES} WHERE address = ANY(?) ORDER BY pack, start", list(addresses))
-        return list(map(Place._make, found))
-
-    def _follow(self, slot: bytes, places: list[Place]) -> dict[bytes, bytes]:
-        """Fetch pages, going after those that a repack moves meanwhile."""
-        while True:
-            try:
-                return self._fetch(slot, places)
-            except CannotStore:
-                tried, places = places, self._locate(slot, [place.address for place in places])
-                if places == tried:
-                    raise
-
-    def _fetch(self, slot: bytes, places: Iterable[Place]) -> dict[bytes, bytes]:
-        by_pack: dict[UUID, list[Place]] = defaultdict(list)
-        for place in places:
-            by_pack[place.pack].append(place)
-
-        def fetch(held: list[Place]) -> Iterable[tuple[bytes, bytes]]:
-            spans = [(place.start, place.size) for place in held if place.size]
-            found = iter(self._bucket.get(f"{self.folder(slot)}/{held[0].pack.hex}", spans) if spans else ())
-            return [(place.address, next(found) if place.size else b"") for place in held]
-
-        return dict(page for pages in self._fetchers.map(fetch, by_pack.values()) for page in pages)
+        found, runs = dict.fromkeys(places, b""), _runs(places)
+        # One request needs no other thread, so long reads of blobs do not queue before those of pages.
+        for fetched in map(fetch, runs) if len(runs) == 1 else self._fetchers.map(fetch, runs):
+            found.update(fetched)
+        return found
 
 
-def _starts(sizes: list[int]) -> list[int]:
-    return list(accumulate(sizes, initial=0))[:-1]
+def _runs(places: list[Place]) -> list[list[Place]]:
+    """The places that hold a byte, in groups that one request fetches."""
+    by_pack: dict[str, list[list[Place]]] = defaultdict(list)
+    for place in sorted((place for place in places if place.size), key=lambda place: place.start):
+        runs = by_pack[place.pack]
+        if not runs or place.start > runs[-1][-1].start + runs[-1][-1].size + GAP_BYTES:
+            runs.append([])
+        runs[-1].append(place)
+    return [run for runs in by_pack.values() for run in runs]
 
 
 def _in_groups(places: list[Place]) -> Iterator[list[Place]]:

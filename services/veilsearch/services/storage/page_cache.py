@@ -7,29 +7,37 @@ waits that long before it is acknowledged.
 
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from cachetools import LRUCache
+
 from veilsearch.services.errors import CannotStore
-from veilsearch.services.storage.ledger import column
-from veilsearch.services.storage.postgres import Schemas
+from veilsearch.services.storage.postgres import Tables
+from veilsearch.services.storage.schema import scope_of
 
 TRUST_S = 0.2
 WATCH_S = 1.0  # how soon an idle replica lets go of what was purged
 ENTRY_BYTES = 300  # Python's own cost of holding a page
 
 
+def _cost(page: bytes) -> int:
+    return len(page) + ENTRY_BYTES
+
+
 class PageCache:
-    def __init__(self, schemas: Schemas, limit_bytes: int, on_purge: Callable[[bytes], None] | None) -> None:
-        self._schemas, self._limit_bytes, self._on_purge = schemas, limit_bytes, on_purge
-        self._pages: OrderedDict[tuple[bytes, bytes], bytes] = OrderedDict()
+    def __init__(self, tables: Tables, limit_bytes: int, on_purge: Callable[[bytes], None] | None) -> None:
+        self._tables, self._on_purge = tables, on_purge
+        self._pages: LRUCache[tuple[bytes, bytes], bytes] = LRUCache(limit_bytes, _cost)
         self._lock, self._closed = threading.Lock(), threading.Event()
-        self.bytes, self._trusted_until = 0, 0.0
-        with schemas.catalogue() as db:
-            self._last_purge: int = column(db, "SELECT purges FROM veilsearch.store")[0]
+        self._trusted_until = 0.0
+        self._last_purge: int = tables.read("SELECT purges FROM veilsearch.store")[0][0]
         self._watcher = threading.Thread(target=self._watch, name="purge watcher", daemon=True)
         self._watcher.start()
+
+    @property
+    def size_bytes(self) -> int:
+        return int(self._pages.currsize)
 
     def pages(
         self,
@@ -41,8 +49,7 @@ class PageCache:
         for address in dict.fromkeys(addresses):
             self._catch_up()
             with self._lock:
-                if (page := self._pages.get((slot, address))) is not None:
-                    self._pages.move_to_end((slot, address))
+                page = self._pages.get((slot, address))
             if page is None:
                 missing.append(address)
             else:
@@ -56,12 +63,12 @@ class PageCache:
     @contextmanager
     def purging(self, slot: bytes) -> Iterator[None]:
         """Announce that the ledger has forgotten pages. When the block ends, no replica serves them."""
-        with self._schemas.catalogue() as db:
+        with self._tables.begin() as db:
             # The counter's row lock makes purges appear in the order of their numbers.
             db.run(
                 "WITH counted AS (UPDATE veilsearch.store SET purges = purges + 1 RETURNING purges)"
-                " UPDATE veilsearch.slots SET purged = counted.purges FROM counted WHERE slot = ?",
-                slot,
+                " UPDATE veilsearch.collections SET purged = counted.purges FROM counted WHERE id = ?",
+                scope_of(slot).id,
             )
         distrusted_at = time.monotonic() + TRUST_S
         yield
@@ -77,23 +84,18 @@ class PageCache:
             if last_purge != self._last_purge:  # they may have been read just before it
                 return
             for address, page in found.items():
-                if (slot, address) not in self._pages:
+                if _cost(page) <= self._pages.maxsize:
                     self._pages[slot, address] = page
-                    self.bytes += len(page) + ENTRY_BYTES
-            while self.bytes > self._limit_bytes:
-                self.bytes -= len(self._pages.popitem(last=False)[1]) + ENTRY_BYTES
 
     def _catch_up(self) -> None:
         if (asked_at := time.monotonic()) < self._trusted_until:
             return
-        with self._schemas.catalogue() as db:
-            purged = dict(
-                db.run("SELECT slot, purged FROM veilsearch.slots WHERE purged > ?", self._last_purge)
-            )
+        query = "SELECT slot, purged FROM veilsearch.collections WHERE purged > ?"
+        purged = dict(self._tables.read(query, self._last_purge))
         with self._lock:
             if purged:
                 for key in [key for key in self._pages if key[0] in purged]:
-                    self.bytes -= len(self._pages.pop(key)) + ENTRY_BYTES
+                    del self._pages[key]
                 self._last_purge = max(self._last_purge, *purged.values())
             self._trusted_until = max(self._trusted_until, asked_at + TRUST_S)
         if self._on_purge:

@@ -1,15 +1,15 @@
-"""A PostgreSQL schema for each slot, and a pool of connections to them.
+"""The ledgers in PostgreSQL, through a pool of connections.
 
-With a schema each, the ledger's SQL is the same as in a SQLite file, and a purge rewrites only the tables of
-the collection that asked for it. The schema `veilsearch` holds the format and the list of slots.
+Nothing here outlives a transaction: no setting, lock, cursor or prepared statement. A pooler may therefore
+give each transaction another connection.
 """
 
 import re
-import secrets
 import select
+import socket
+import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from hashlib import sha256
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
 
@@ -18,60 +18,22 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import TupleRow
 from psycopg_pool import ConnectionPool
 
-from veilsearch.services.errors import CannotStore
-from veilsearch.services.storage.base import Unreachable
-from veilsearch.services.storage.ledger import NO_COLLECTION, column, require_format
-from veilsearch.v1.chain import FORMAT
-from veilsearch.v1.limits import OWNER_BYTES
+from veilsearch.services.errors import CannotStore, Damaged
+from veilsearch.services.settings import is_loopback
+from veilsearch.services.storage import schema
+from veilsearch.services.storage.base import StoredHead, Unreachable, label_of
+from veilsearch.services.storage.ledger import NO_COLLECTION, column
+from veilsearch.v1.chain import Version
+from veilsearch.v1.limits import OWNER_BYTES, SLOT_BYTES
 
-CATALOGUE = """
-CREATE SCHEMA IF NOT EXISTS veilsearch;
-CREATE TABLE veilsearch.store (
-    format integer NOT NULL, name text NOT NULL, bound boolean NOT NULL, purges bigint NOT NULL);
-CREATE TABLE veilsearch.slots (slot bytea PRIMARY KEY, owner bytea NOT NULL, purged bigint NOT NULL);
-CREATE INDEX ON veilsearch.slots (owner);
-CREATE INDEX ON veilsearch.slots (purged);
-"""
-# ledger.py and packs.py say what the tables mean.
-SCHEMA = """
-CREATE TABLE head (one integer, sequence bigint NOT NULL, digest bytea NOT NULL, signed bytea NOT NULL);
-CREATE UNIQUE INDEX ON head (one);
-CREATE TABLE links (sequence bigint PRIMARY KEY, link bytea NOT NULL);
-CREATE TABLE leases (
-    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, token bytea NOT NULL UNIQUE, touched float8 NOT NULL);
-CREATE TABLE packs (name uuid PRIMARY KEY, size bigint NOT NULL, uploading_since float8);
-CREATE TABLE pages (
-    address bytea PRIMARY KEY, lease bigint NOT NULL,
-    pack uuid NOT NULL, start bigint NOT NULL, size integer NOT NULL);
-CREATE INDEX ON pages (lease);
-CREATE INDEX ON pages (pack);
-CREATE TABLE blobs (
-    address bytea PRIMARY KEY, lease bigint NOT NULL, whole integer NOT NULL, size bigint NOT NULL);
-CREATE INDEX ON blobs (lease);
-CREATE TABLE retired (address bytea NOT NULL, at float8 NOT NULL);
-CREATE INDEX ON retired (at);
-CREATE TABLE rows (
-    number bigint NOT NULL, address bytea NOT NULL, key bytea NOT NULL, tags bytea NOT NULL,
-    born bigint NOT NULL, retired bigint);
-CREATE INDEX ON rows (address);
-CREATE INDEX ON rows (born);
-CREATE INDEX ON rows (retired) WHERE retired IS NOT NULL;
-CREATE TABLE horizon (sequence bigint NOT NULL);
-INSERT INTO horizon VALUES (0);
-CREATE TABLE purges (sequence bigint NOT NULL);
-CREATE TABLE pins (token bytea PRIMARY KEY, until float8 NOT NULL);
--- The planner's samples of these columns would outlive a purge.
-ALTER TABLE rows ALTER key SET STATISTICS 0, ALTER tags SET STATISTICS 0;
-ALTER TABLE head ALTER signed SET STATISTICS 0;
-"""
-SESSION = """
-SET default_transaction_isolation = 'read committed';  -- a statement must see what came before its lock
-SET plan_cache_mode = force_custom_plan;  -- a plan made for an empty table must not outlive a bulk load
-SET jit = off;
+SETTINGS = """
+SET TRANSACTION ISOLATION LEVEL READ COMMITTED;  -- a statement must see what came before its lock
+SET LOCAL plan_cache_mode = force_custom_plan;  -- a foreign key's plan must not outlive a bulk load
+SET LOCAL jit = off;
 -- A replica that hangs or vanishes must not keep its locks.
-SET idle_in_transaction_session_timeout = '2min';
-SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3;
-SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off';
+SET LOCAL idle_in_transaction_session_timeout = '2min';
+SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off';
+SET LOCAL tcp_keepalives_idle = 10; SET LOCAL tcp_keepalives_interval = 5; SET LOCAL tcp_keepalives_count = 3;
 """
 DEFAULTS = {
     "application_name": "veilsearch",
@@ -82,7 +44,15 @@ DEFAULTS = {
 }
 MAX_CONNECTIONS = 16
 WAIT_S = 5.0  # for a connection from the pool
-SETUP, WRITING, TIDYING = range(0x7665_696C, 0x7665_696C + 3)  # the first keys of advisory locks
+REWRITE_S = 20.0  # how long a purge waits for the transactions that can still see what it deleted
+SETUP, WRITING = range(0x7665_696C, 0x7665_696C + 2)  # the first keys of advisory locks
+
+
+def damaged(slot: bytes, cause: str) -> Damaged:
+    return Damaged(
+        f"the collection labelled {label_of(slot[:SLOT_BYTES])} is damaged: {cause};"
+        " restore it from a backup with --replace, or drop it"
+    )
 
 
 @contextmanager
@@ -102,13 +72,14 @@ def _errors() -> Iterator[None]:
 
 
 class Connection(psycopg.Connection[TupleRow]):
-    schema = ""  # where names are looked up
+    scope: schema.Scope  # of the slot that the transaction has chosen
 
     def run(self, sql: str, *values: object) -> list[Any]:
         cursor = self.execute(sql.replace("?", "%s"), values, binary=True)
         return cursor.fetchall() if cursor.rownumber is not None else []
 
     def stream(self, sql: str) -> Iterator[Any]:
+        self.execute("SET LOCAL enable_nestloop = off")  # the planner may take a large slot for a tiny one
         with self.cursor("listing", binary=True) as cursor:
             cursor.itersize = 10_000
             yield from cursor.execute(sql)
@@ -116,47 +87,28 @@ class Connection(psycopg.Connection[TupleRow]):
     def insert(self, table: str, rows: Iterable[Sequence[object]]) -> None:
         rows = iter(rows)
         if first := next(rows, None):
-            with self.cursor().copy(f"COPY {table} FROM STDIN") as copy:
+            target = f"{schema.table(table, self.scope.shard)} ({schema.COLUMNS[table]})"
+            with self.cursor().copy(f"COPY {target} FROM STDIN") as copy:
                 for row in chain([first], rows):
                     copy.write_row(row)
 
-    def enter(self, slot: bytes) -> None:
-        if (schema := f"veilsearch_{sha256(slot).hexdigest()[:40]}") != self.schema:
-            self.execute(f"SET search_path = {schema}", prepare=False)
-            self.schema = schema
-
-    @contextmanager
-    def locked(self, purpose: int) -> Iterator[None]:
-        """A transaction that has the slot to itself."""
-        with self.transaction():
-            self.run("SELECT pg_advisory_xact_lock(?, ?)", purpose, self._key)
-            yield
-
-    @contextmanager
-    def tidying(self, *, wait: bool) -> Iterator[bool]:
-        """Whether this connection is the only one that tidies the slot's objects, until the block ends."""
-        lock = "pg_advisory_lock(?, ?) IS NOT NULL" if wait else "pg_try_advisory_lock(?, ?)"
-        [held] = column(self, f"SELECT {lock}", TIDYING, self._key)
-        try:
-            yield held
-        finally:
-            if held:
-                self.run("SELECT pg_advisory_unlock(?, ?)", TIDYING, self._key)
-
-    @property
-    def _key(self) -> int:
-        return int(self.schema[-7:] or "0", 16)
+    def register(self, slot: bytes) -> None:
+        """List the chosen slot, unless it is listed. A longer name than a slot's has no owner to see it."""
+        owner = slot[:OWNER_BYTES] if len(slot) == SLOT_BYTES else None
+        query = "INSERT INTO veilsearch.collections VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+        self.run(query, self.scope.id, slot, owner)
+        self.run("INSERT INTO horizon VALUES (0) ON CONFLICT DO NOTHING")
 
 
-class Schemas:
+class Tables:
     def __init__(self, url: str) -> None:
         try:
-            options: dict[str, Any] = DEFAULTS | conninfo_to_dict(url) | {"autocommit": True}
+            options: dict[str, Any] = DEFAULTS | conninfo_to_dict(url)
         except (psycopg.Error, ValueError):
             raise CannotStore("the database's URL is malformed; use postgresql://USER@HOST/NAME") from None
-        with _errors(), Connection.connect(**options) as db:
-            _configure(db)
-            self.name = _open_catalogue(db)
+        options |= {"autocommit": True, "prepare_threshold": None}
+        with _errors(), Connection.connect(**options) as db:  # the pool would hide why it cannot connect
+            self.address = _address(db, options)
         self._known: set[bytes] = set()
         self._pool = ConnectionPool(
             connection_class=Connection,
@@ -164,59 +116,128 @@ class Schemas:
             min_size=1,
             max_size=MAX_CONNECTIONS,
             open=True,
-            configure=_configure,
             check=self._check,
             timeout=WAIT_S,
             reconnect_timeout=1.0,  # then the next request tries, so a long outage ends in no long backoff
         )
 
     def slots(self, owner: bytes | None = None) -> list[bytes]:
-        with self.catalogue() as db:
-            if owner is None:
-                return column(db, "SELECT slot FROM veilsearch.slots")
-            return column(db, "SELECT slot FROM veilsearch.slots WHERE owner = ?", owner)
+        condition, values = ("IS NOT NULL", ()) if owner is None else ("= ?", (owner,))
+        found = self.read(f"SELECT slot FROM veilsearch.collections WHERE owner {condition}", *values)
+        return [slot for (slot,) in found]
 
     def exists(self, slot: bytes) -> bool:
         if slot not in self._known:
-            with self.catalogue() as db:
-                if not db.run("SELECT 1 FROM veilsearch.slots WHERE slot = ?", slot):
-                    return False
-            self._known.add(slot)
-        return True
+            self.head(slot)
+        return slot in self._known
+
+    def head(self, slot: bytes) -> StoredHead | None:
+        """In one round trip, since every read asks."""
+        scope = schema.scope_of(slot)
+        found = self.read(
+            "SELECT damaged, sequence, digest, signed FROM veilsearch.collections"
+            f" LEFT JOIN {schema.table('head', scope.shard)} ON collection = id WHERE id = ?",
+            scope.id,
+        )
+        if not found:
+            return None
+        [(unreadable, sequence, digest, signed)] = found
+        if unreadable:
+            raise damaged(slot, "its tables could not be read when the store was upgraded")
+        self._known.add(slot)
+        return None if signed is None else StoredHead(Version(sequence, digest), signed)
 
     def create(self, slot: bytes) -> None:
-        with self.catalogue() as db:
-            db.enter(slot)
-            with db.locked(WRITING):
-                query = "INSERT INTO veilsearch.slots VALUES (?, ?, 0) ON CONFLICT DO NOTHING RETURNING 1"
-                if db.run(query, slot, slot[:OWNER_BYTES]):
-                    db.execute(f"CREATE SCHEMA {db.schema}; {SCHEMA}")
+        with self.locked(slot) as db:
+            db.register(slot)
+
+    def read(self, sql: str, *values: object) -> list[Any]:
+        """Run one query on the tables themselves, by their full names."""
+        with self._connection() as db:
+            return db.run(sql, *values)
 
     @contextmanager
-    def catalogue(self) -> Iterator[Connection]:
+    def begin(self, first: str = "") -> Iterator[Connection]:
+        """A durable transaction, whose first statements share a round trip with its settings."""
+        with self._connection() as db, db.transaction():
+            db.execute(SETTINGS + first)
+            yield db
+
+    @contextmanager
+    def connect(self, slot: bytes) -> Iterator[Connection]:
+        self._require(slot)
+        with self._choose(slot, lock=False) as db:
+            yield db
+
+    @contextmanager
+    def transaction(self, slot: bytes, *, durable: bool = True) -> Iterator[Connection]:
+        """Every one is durable: objects are deleted on the strength of what the tables say."""
+        self._require(slot)
+        with self.locked(slot) as db:
+            yield db
+
+    @contextmanager
+    def locked(self, slot: bytes) -> Iterator[Connection]:
+        """Like `transaction`, but on a slot that may be damaged or not yet listed."""
+        with self._choose(slot, lock=True) as db:
+            yield db
+
+    def rewrite(self, slot: bytes) -> None:
+        """Leave no byte of the slot's deleted manifests and rows in the tables' files."""
+        with self.connect(slot) as db:
+            [(now, lost_rows)] = db.run("SELECT pg_current_xact_id()::xid::text, sequence > 0 FROM horizon")
+        give_up, pause_s = time.monotonic() + REWRITE_S, 0.05
+        for view in schema.SHARDED if lost_rows else ["head"]:
+            while not self._cluster(schema.table(view, schema.scope_of(slot).shard), now):
+                if time.monotonic() + pause_s > give_up:
+                    raise CannotStore(
+                        "a long transaction in PostgreSQL, such as pg_dump's, can still see it;"
+                        " the first sweep after that ends will erase it"
+                    )
+                time.sleep(pause_s := 2 * pause_s)
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _cluster(self, table: str, transaction_id: str) -> bool:
+        """Copy a table to new files, and say whether that left behind all rows deleted before a transaction.
+
+        ALTER TABLE would always leave them, but a pg_dump that had just begun would find the table empty.
+        CLUSTER keeps what any snapshot can see, and records the oldest one in `relfrozenxid`.
+        """
+        with self._connection() as db, suppress(psycopg.errors.LockNotAvailable), db.transaction():
+            index = f"{table.partition('.')[2]}_pkey"
+            # Other slots' readers queue behind the lock, so it must not wait long.
+            db.execute(f"{SETTINGS} SET LOCAL lock_timeout = '250ms'; CLUSTER {table} USING {index}")
+            query = "SELECT age(relfrozenxid) <= age(?::xid) FROM pg_class WHERE oid = ?::regclass"
+            return bool(column(db, query, transaction_id, table)[0])
+        return False
+
+    def _require(self, slot: bytes) -> None:
+        if not self.exists(slot):
+            raise CannotStore(NO_COLLECTION)
+
+    @contextmanager
+    def _choose(self, slot: bytes, *, lock: bool) -> Iterator[Connection]:
+        scope = schema.scope_of(slot)
+        choice = (
+            f"SET LOCAL search_path = {schema.views(scope.shard)};"
+            f" SET LOCAL veilsearch.collection = '{scope.id}';"
+        )
+        if lock:
+            choice += f" SELECT pg_advisory_xact_lock({WRITING}, {scope.lock})"
+        with self.begin(choice) as db:
+            db.scope = scope
+            yield db
+
+    @contextmanager
+    def _connection(self) -> Iterator[Connection]:
         with _errors():
             db = self._pool.getconn()
             try:
                 yield db
             finally:
                 self._pool.putconn(db)
-
-    @contextmanager
-    def connect(self, slot: bytes) -> Iterator[Connection]:
-        if not self.exists(slot):
-            raise CannotStore(NO_COLLECTION)
-        with self.catalogue() as db:
-            db.enter(slot)
-            yield db
-
-    @contextmanager
-    def transaction(self, slot: bytes, *, durable: bool) -> Iterator[Connection]:
-        """Every one is durable: objects are deleted on the strength of what the tables say."""
-        with self.connect(slot) as db, db.locked(WRITING):
-            yield db
-
-    def close(self) -> None:
-        self._pool.close()
 
     def _check(self, db: Connection) -> None:
         """An idle connection has something to read only if the server has closed it, which costs no trip."""
@@ -227,15 +248,9 @@ class Schemas:
             db.execute("")
 
 
-def _configure(db: Connection) -> None:
-    db.execute(SESSION)
-
-
-def _open_catalogue(db: Connection) -> str:
-    """The store's random name. Its objects lie under it, so two databases never sweep each other's."""
-    with db.locked(SETUP):
-        if not db.run("SELECT 1 FROM pg_tables WHERE schemaname = 'veilsearch' AND tablename = 'store'"):
-            db.execute(CATALOGUE)
-            db.run("INSERT INTO veilsearch.store VALUES (?, ?, false, 0)", FORMAT, secrets.token_hex(8))
-        require_format(column(db, "SELECT max(format) FROM veilsearch.store")[0])
-        return str(column(db, "SELECT name FROM veilsearch.store")[0])
+def _address(db: Connection, options: dict[str, Any]) -> str:
+    """Where the operator said that the database is. A local address means another server on each machine."""
+    host, port = options.get("host") or db.info.host, options.get("port") or db.info.port
+    if is_loopback(host) or host.startswith(("/", "@")):
+        host = socket.gethostname()
+    return f"{host}:{port}/{db.info.dbname}"

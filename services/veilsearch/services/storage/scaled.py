@@ -1,31 +1,36 @@
 """Storage that any number of replicas share: the ledgers in PostgreSQL, and the bytes in an S3 bucket."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
 from functools import partial
+from tempfile import TemporaryFile
 from uuid import UUID
 
 from veilsearch.services.errors import CannotStore
-from veilsearch.services.storage import ledger
+from veilsearch.services.storage import dumps, ledger, migration
 from veilsearch.services.storage.backend import Backend
-from veilsearch.services.storage.base import BlobWriter, Retention, Usage
-from veilsearch.services.storage.bucket import Bucket, Missing
-from veilsearch.services.storage.packs import Packs
-from veilsearch.services.storage.page_cache import PageCache
-from veilsearch.services.storage.postgres import Connection, Schemas
-from veilsearch.v1.chain import FORMAT
-
-# A blob is stored in parts of this size, each an object. S3's own multipart upload would hide the parts of
-# an interrupted one from every listing, where no sweep or purge could find them.
-BLOB_PART_BYTES = 8 << 20
-# A rewrite keeps only live rows, whereas VACUUM FULL keeps those that any open transaction might see.
-REWRITES = (
-    "ALTER TABLE rows ALTER key TYPE bytea USING key || ''",
-    "ALTER TABLE head ALTER signed TYPE bytea USING signed || ''",
+from veilsearch.services.storage.base import (
+    BlobWriter,
+    Commit,
+    Piece,
+    Retention,
+    StoredHead,
+    Usage,
 )
+from veilsearch.services.storage.bucket import Bucket
+from veilsearch.services.storage.claim import Claim, read_mark
+from veilsearch.services.storage.packs import Packs, mark_untidy
+from veilsearch.services.storage.page_cache import PageCache
+from veilsearch.services.storage.parts import Blobs
+from veilsearch.services.storage.postgres import WRITING, Connection, Tables
+from veilsearch.services.storage.schema import scope_of
+from veilsearch.services.storage.tidying import Tidier
+
+# The tables that an upload writes to, each with the condition that opens its index over a whole slot.
+UPLOADED = {"pages": "lease > 0", "blobs": "lease > 0", "leases": "true", "packs": "size >= 0"}
 
 
-class ScaledStorage(Backend[Schemas]):
+class ScaledStorage(Backend[Tables]):
     remote = True
     page_order = "pack, start"
 
@@ -37,150 +42,157 @@ class ScaledStorage(Backend[Schemas]):
         cache_bytes: int,
         on_purge: Callable[[bytes], None] | None = None,
     ) -> None:
-        self._bucket = Bucket(objects)
-        super().__init__(Schemas(database), retention)
-        with ExitStack() as undo:
-            undo.callback(self.ledgers.close)
-            self._bind()
-            self.cache = PageCache(self.ledgers, cache_bytes, on_purge)
-            undo.pop_all()
-        self._packs = Packs(self.ledgers, self._bucket)
+        self._bucket = bucket = Bucket(objects)
+        with ExitStack() as stack:
+            tables = stack.enter_context(closing(Tables(database)))
+            super().__init__(tables, retention)
+            self._store = store = migration.open_store(tables, bucket)
+            self._claim = stack.enter_context(closing(Claim(tables, bucket, store)))
+            self.cache = stack.enter_context(closing(PageCache(tables, cache_bytes, on_purge)))
+            self._packs = stack.enter_context(closing(Packs(tables, bucket, store)))
+            self._blobs = stack.enter_context(closing(Blobs(tables, self._packs)))
+            self._tidier = Tidier(tables, bucket, self._packs, self._claim, self._retention)
+            self._opened = stack.pop_all()
+
+    def head(self, slot: bytes) -> StoredHead | None:
+        return self.ledgers.head(slot)
 
     def pages(self, slot: bytes, addresses: Sequence[bytes]) -> Iterator[bytes]:
         if self.ledgers.exists(slot):
-            yield from self.cache.pages(slot, addresses, self._packs.read)
+            yield from self.cache.pages(slot, addresses, self._packs.read_pages)
 
     def stored_pages(self, slot: bytes, addresses: Sequence[bytes]) -> Iterator[bytes]:
-        return (page for found in self._packs.read(slot, addresses) for page in found.values())
+        return (page for found in self._packs.read_pages(slot, addresses) for page in found.values())
 
     def stage(self, slot: bytes, lease: bytes, pages: Sequence[bytes]) -> None:
-        self._packs.write(slot, lease, pages)
+        self._packs.write_pages(slot, lease, pages)
+
+    def commit(self, commit: Commit) -> None:
+        self._claim.wake()
+        try:
+            super().commit(commit)
+        finally:
+            self._claim.note_write()
 
     def create_blob(self, slot: bytes, lease: bytes, address: bytes) -> BlobWriter:
-        with self.ledgers.transaction(slot, durable=True) as db:
-            name = self._blob_name(slot, address, ledger.begin_blob(db, lease, address))
-        return _BlobParts(self._bucket, name, partial(self._finish_blob, slot, lease, address))
+        return self._blobs.create(slot, lease, address, partial(self._finish_blob, slot, lease, address))
+
+    def put_blobs(self, slot: bytes, lease: bytes, blobs: Sequence[tuple[bytes, bytes]]) -> None:
+        self._blobs.put(slot, lease, blobs)
 
     def read_blob(self, slot: bytes, address: bytes, offset: int, length: int) -> bytes:
-        if not (found := self._find_blob(slot, address)):
-            return b""
-        (name, size), data = found, []
-        end = min(offset + length, size)
-        while offset < end:
-            part, start = divmod(offset, BLOB_PART_BYTES)
-            wanted = min(end - offset, BLOB_PART_BYTES - start)
+        return self._blobs.read(slot, address, offset, length) if self.ledgers.exists(slot) else b""
+
+    def load(self, slot: bytes, pieces: Iterable[Piece], *, replace: bool = False) -> None:
+        """The dump is uploaded beside the slot, and one transaction puts it in the place of what is there."""
+        if not replace and self.head(slot):
+            raise CannotStore(dumps.TAKEN)
+        self._claim.wake()
+        self.ledgers.create(slot)
+        self.ledgers.create(_beside(slot))
+        self._abandon_load(slot)
+        with TemporaryFile() as rows:
+            upload = dumps.Upload(self, _beside(slot), rows)
             try:
-                data += self._bucket.get(f"{name}.{part}", [(start, wanted)])
-            except CannotStore:
-                if self._find_blob(slot, address) == found:
-                    raise
-                return b""  # it was swept meanwhile
-            offset += wanted
-        return b"".join(data)
+                upload.take(pieces)
+                with self.ledgers.locked(slot) as db:
+                    if ledger.head(db) and not replace:
+                        raise CannotStore(dumps.TAKEN)
+                    replaced = _clear(db, slot)
+                    _take_upload(db, slot)
+                    sequence = upload.install(db).sequence
+                    if replaced:
+                        db.run("INSERT INTO purges VALUES (?)", sequence)
+            except BaseException:
+                with suppress(CannotStore):  # otherwise its lease runs out
+                    self._abandon_load(slot)
+                raise
+        self._claim.note_write()
+        if replaced:
+            self._purge_after_write(slot, sequence)
+
+    def adopt(self) -> None:
+        """Make this database the one that may delete from the bucket, whatever others still name there."""
+        self._claim.adopt()
 
     def check(self) -> None:
-        with self.ledgers.catalogue() as db:
-            db.run("SELECT 1 FROM veilsearch.store")
-        self._bucket.get(f"{self.ledgers.name}/format", [(0, 1)])
+        self.ledgers.read("SELECT 1 FROM veilsearch.store")
+        read_mark(self._bucket, self._store)
 
     def usage(self) -> Usage:
-        stored_bytes = backlog = 0
-        for slot in self.slots():
-            with self.ledgers.connect(slot) as db:
-                [(pack_bytes, blob_bytes, retired)] = db.run(
-                    "SELECT (SELECT sum(size) FROM packs), (SELECT sum(size) FROM blobs),"
-                    " (SELECT count(*) FROM retired)"
-                )
-            stored_bytes += int(pack_bytes or 0) + int(blob_bytes or 0)
-            backlog += retired
-        return Usage(stored_bytes, backlog)
+        [(stored_bytes, backlog)] = self.ledgers.read(
+            "SELECT (SELECT coalesce(sum(size), 0) FROM veilsearch.packs),"
+            " (SELECT count(*) FROM veilsearch.retired) + (SELECT count(*) FROM veilsearch.packs WHERE dead)"
+        )
+        return Usage(int(stored_bytes), backlog)
 
     def close(self) -> None:
-        self.cache.close()
-        self._packs.close()
-        super().close()
+        self._opened.close()
 
-    def _bind(self) -> None:
-        """Tie the database to this bucket, so that a replica with another cannot scatter or miss objects."""
-        marker = f"{self.ledgers.name}/format"
-        with self.ledgers.catalogue() as db, db.transaction():
-            if db.run("UPDATE veilsearch.store SET bound = true WHERE NOT bound RETURNING 1"):
-                self._bucket.put(marker, b"%d\n" % FORMAT)
-        try:
-            self._bucket.get(marker, [(0, 1)])
-        except Missing:
-            raise CannotStore(
-                "this database keeps its objects in another bucket or prefix; name it"
-            ) from None
+    def _slots_to_sweep(self) -> list[bytes]:
+        return self._tidier.due() if self._claim.may_sweep() else []
 
-    def _blob_folder(self, slot: bytes) -> str:
-        return f"{self.ledgers.name}/{slot.hex()}/blobs"
-
-    def _blob_name(self, slot: bytes, address: bytes, lease_id: int) -> str:
-        """An address comes again when a backup is restored, but a lease's id never does."""
-        return f"{self._blob_folder(slot)}/{address.hex()}-{lease_id}"
-
-    def _find_blob(self, slot: bytes, address: bytes) -> tuple[str, int] | None:
-        if not self.ledgers.exists(slot):
-            return None
-        with self.ledgers.connect(slot) as db:
-            found = db.run("SELECT lease, size FROM blobs WHERE address = ?", address)
-        return (self._blob_name(slot, address, found[0][0]), found[0][1]) if found else None
+    def _abandon_load(self, slot: bytes) -> None:
+        with self.ledgers.locked(slot) as db:
+            _discard_upload(db, slot)
 
     def _collect(self, slot: bytes, *, purge: bool) -> None:
-        with self.ledgers.transaction(slot, durable=True) as db:
+        with self.ledgers.transaction(slot) as db:
+            # Only once for each purge, so that replicas which finish it together spare each other's repacks.
+            if purge and db.run("UPDATE purges SET begun = true WHERE NOT begun RETURNING 1"):
+                db.run("UPDATE packs SET dead = true WHERE uploading_since IS NOT NULL")
+                _discard_upload(db, slot)
             ledger.collect(db, self._retention, purge=purge)
+            # A transaction gets its id with its first change.
+            if db.run("SELECT 1 WHERE pg_current_xact_id_if_assigned() IS NOT NULL"):
+                mark_untidy(db)
 
     def _reclaim(self, slot: bytes) -> None:
-        with self.ledgers.connect(slot) as db, db.tidying(wait=False) as alone:
-            if alone:
-                self._tidy(db, slot, purge=False)
+        self._tidier.tidy(slot, purge=False)
 
     def _erase(self, slot: bytes) -> None:
-        with self.cache.purging(slot), self.ledgers.connect(slot) as db, db.tidying(wait=True):
-            self._tidy(db, slot, purge=True)
-            for rewrite in REWRITES:
-                with db.transaction():
-                    db.execute(f"SET LOCAL lock_timeout = '20s'; {rewrite}")  # readers queue behind it
-
-    def _tidy(self, db: Connection, slot: bytes, *, purge: bool) -> None:
-        try:
-            self._packs.repack(db, slot, self._retention.lease_s, purge=purge)
-        finally:  # a full bucket fails the repack, and needs this all the more
-            self._delete_orphans(db, slot)
-
-    def _delete_orphans(self, db: Connection, slot: bytes) -> None:
-        for names in self._bucket.names(self._packs.folder(slot), "[0-9a-f]{32}"):
-            packs = {UUID(name[-32:]): name for name in names}
-            known = set(ledger.column(db, "SELECT name FROM packs WHERE name = ANY(?)", list(packs)))
-            self._bucket.delete([name for pack, name in packs.items() if pack not in known])
-        for names in self._bucket.names(self._blob_folder(slot), r"[0-9a-f]{32}-\d+\.\d+"):
-            addresses = [bytes.fromhex(name.rpartition("/")[2][:32]) for name in names]
-            rows = ledger.select(db, "address, lease", "blobs", addresses)
-            blobs = {self._blob_name(slot, *row) for row in rows}
-            self._bucket.delete([name for name in names if name.rpartition(".")[0] not in blobs])
+        with self.cache.purging(slot):
+            self._tidier.tidy(slot, purge=True)
+            self.ledgers.rewrite(slot)
 
 
-class _BlobParts:
-    def __init__(self, bucket: Bucket, name: str, on_whole: Callable[[int], None]) -> None:
-        self._bucket, self._name, self._on_whole = bucket, name, on_whole
-        self._unsent, self._sent_bytes = bytearray(), 0
+def _beside(slot: bytes) -> bytes:
+    """The hidden slot that holds a restore until it is whole."""
+    return slot + b"restoring"
 
-    def write(self, data: bytes) -> None:
-        self._unsent += data
-        while len(self._unsent) >= BLOB_PART_BYTES:
-            self._send()
 
-    def finish(self) -> None:
-        if self._unsent:
-            self._send()
-        self._on_whole(self._sent_bytes)
+def _clear(db: Connection, slot: bytes) -> bool:
+    """Empty the chosen slot without reading what it holds, and say whether it held anything."""
+    held = bool(db.run("DELETE FROM head RETURNING 1"))
+    held |= bool(db.run("UPDATE packs SET dead = true WHERE size >= 0 RETURNING 1"))
+    for rows in ("pages WHERE lease > 0", "blobs WHERE lease > 0", "rows WHERE born > 0"):
+        db.run(f"DELETE FROM {rows}")
+    for view in ("links", "leases", "retired", "purges"):
+        db.run(f"DELETE FROM {view}")
+    return migration.forget_damage(db, slot) or held
 
-    def close(self) -> None:
-        self._unsent.clear()
 
-    def _send(self) -> None:
-        part = self._unsent[:BLOB_PART_BYTES]
-        self._bucket.put(f"{self._name}.{self._sent_bytes // BLOB_PART_BYTES}", part)
-        del self._unsent[:BLOB_PART_BYTES]
-        self._sent_bytes += len(part)
+def _take_upload(db: Connection, slot: bytes) -> None:
+    """Give the chosen slot all that was uploaded beside it."""
+    beside = _lock_beside(db, slot)
+    for table, whole in UPLOADED.items():
+        query = f"UPDATE veilsearch.{table} SET collection = ? WHERE collection = ? AND {whole}"
+        db.run(query, db.scope.id, beside)
+
+
+def _discard_upload(db: Connection, slot: bytes) -> None:
+    """Forget what was uploaded beside the chosen slot, whose sweep or purge then deletes the packs."""
+    beside = _lock_beside(db, slot)
+    for table, whole in UPLOADED.items():
+        mine = f"WHERE collection = ? AND {whole}"
+        if table == "packs":
+            db.run(f"UPDATE veilsearch.packs SET dead = true, collection = ? {mine}", db.scope.id, beside)
+        else:
+            db.run(f"DELETE FROM veilsearch.{table} {mine}", beside)
+
+
+def _lock_beside(db: Connection, slot: bytes) -> UUID:
+    """Lock the slot beside the chosen one, and return its id."""
+    scope = scope_of(_beside(slot))
+    db.run("SELECT pg_advisory_xact_lock(?, ?)", WRITING, scope.lock)
+    return scope.id
