@@ -10,7 +10,7 @@ import pytest
 
 from veilsearch.anonymize import METHODS, anonymize, read_transactions
 from veilsearch.client.errors import InvalidInput
-from veilsearch.simulator.studies.report import Panel, Report
+from veilsearch.simulator.studies.report import Panel, StudyReport
 
 BASKETS = [[f"a{row % 3}", f"b{row % 7}", *["hiv"] * (row % 10 == 0)] for row in range(40)]
 PAIRS = "".join(f"{row},{item}\n" for row, basket in enumerate(BASKETS) for item in basket)
@@ -206,7 +206,7 @@ def test_the_study_writes_tables_runs_settings_and_plots(tmp_path):
 
 
 def test_a_report_averages_repeats():
-    report = Report("demo", {}, None)
+    report = StudyReport("demo", {}, None)
     runs = [{"scheme": "a|b", "k": 1, "KB": kb} for kb in (1000, 3000)]
     report.add("cost", "Cost", runs, ["scheme", "k"], [Panel("k", "KB")])
     assert str(report).splitlines()[-1].split() == ["|", r"a\|b", "|", "1", "|", "2,000", "|"]
@@ -215,4 +215,4 @@ def test_a_report_averages_repeats():
 def test_a_report_names_the_missing_extra_before_any_run(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(InvalidInput, match=r"veilsearch\[plots\]"):
-        Report("demo", {}, tmp_path)
+        StudyReport("demo", {}, tmp_path)

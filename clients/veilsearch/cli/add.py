@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from veilsearch.cli import pictures
 from veilsearch.cli.metadata_types import keep_one_type
-from veilsearch.cli.options import Connection, FileFlags, Name, SchemeFlags, comma_separated, parse_json
+from veilsearch.cli.options import ClientFlags, FileFlags, Name, SchemeFlags, comma_separated, parse_json
 from veilsearch.cli.terminal import printable, progress_bar
 from veilsearch.client.errors import InvalidInput, NotFound
 from veilsearch.client.support.wording import counted, listed
@@ -22,7 +22,7 @@ def add(
         Path,
         Argument(metavar="FILE", help="A table, an array, sequences, words, baskets, images or graphs."),
     ],
-    connection: Connection,
+    connection: ClientFlags,
     flags: FileFlags,
     tuning: SchemeFlags,
     metric: Annotated[

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from veilsearch.cli.options import BlobsAddress, SolverAddress
+from veilsearch.cli.options import BlobsAddress, CaFile, SolverAddress
 from veilsearch.cli.serve import Service
 from veilsearch.cli.terminal import print_table, printable
 from veilsearch.client.errors import AlreadyExists, InvalidInput, Unavailable
@@ -36,10 +36,7 @@ def credentials(
 def health(
     at: Annotated[str, Option(metavar="LOCATION", envvar="VEILSEARCH_AT", help="As for any client.")],
     service: Annotated[Service | None, Argument(help="Check this one alone.")] = None,
-    ca_file: Annotated[
-        Path | None,
-        Option(metavar="FILE", envvar="VEILSEARCH_CA_FILE", help="The certificate that TLS should trust."),
-    ] = None,
+    ca_file: CaFile = None,
     timeout_s: Annotated[float, Option(min=0.001, help="How long to wait for each.")] = 5.0,
     blobs_address: BlobsAddress = None,
     solver_address: SolverAddress = None,

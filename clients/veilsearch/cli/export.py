@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 from typer import Argument, Option
 
-from veilsearch.cli.options import Connection, Name
+from veilsearch.cli.options import ClientFlags, Name
 from veilsearch.cli.terminal import note, printable, progress_bar
 from veilsearch.client.errors import AlreadyExists
 from veilsearch.client.support.wording import counted
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def export(
     name: Name,
-    connection: Connection,
+    connection: ClientFlags,
     out: Annotated[Path, Argument(metavar="FILE", help=".jsonl, .parquet, .csv or .xlsx.")],
     payloads_to: Annotated[
         Path | None, Option("--payloads", metavar="DIR", help="Also write the payloads to a new folder.")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from veilsearch.cli.options import PASSPHRASE_VARIABLE, Connection, Name
+from veilsearch.cli.options import PASSPHRASE_VARIABLE, ClientFlags, Name
 from veilsearch.cli.terminal import printable
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def keygen(file: KeyFile, locked: Locked = False) -> None:
 def share(
     name: Name,
     file: KeyFile,
-    connection: Connection,
+    connection: ClientFlags,
     payloads: Annotated[bool, typer.Option(help="Whether the reader may open payloads.")] = True,
     locked: Annotated[
         bool, typer.Option("--passphrase", help="Lock the file, with one from a prompt.")

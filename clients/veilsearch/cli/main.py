@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from veilsearch.cli import backup, deploy, keys, records, upkeep
+from veilsearch.cli import backup, deploy, keys, records, studies, upkeep
 from veilsearch.cli.add import add
 from veilsearch.cli.anonymize import anonymize
 from veilsearch.cli.demo import demo
@@ -19,11 +19,6 @@ from veilsearch.cli.proxy import proxy
 from veilsearch.cli.redaction import RedactingGroup
 from veilsearch.cli.search import query
 from veilsearch.cli.serve import serve
-from veilsearch.cli.study_anonymize import study_anonymize
-from veilsearch.cli.study_compare import study_compare
-from veilsearch.cli.study_images import study_images
-from veilsearch.cli.study_lambda import study_lambda
-from veilsearch.cli.study_paper import study_paper
 from veilsearch.cli.terminal import note
 from veilsearch.client.errors import VeilsearchError
 
@@ -58,11 +53,11 @@ COMMANDS: Commands = {
     "anonymize": anonymize,
 }
 STUDIES: Commands = {
-    "lambda": study_lambda,
-    "compare": study_compare,
-    "paper": study_paper,
-    "images": study_images,
-    "anonymize": study_anonymize,
+    "lambda": studies.study_lambda,
+    "compare": studies.study_compare,
+    "paper": studies.study_paper,
+    "images": studies.study_images,
+    "anonymize": studies.study_anonymize,
 }
 
 app = typer.Typer(

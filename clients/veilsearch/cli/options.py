@@ -27,6 +27,10 @@ WhereJson = Annotated[str | None, Option(metavar="JSON", help="""A filter, such 
 AsJson = Annotated[bool, Option("--json", help="Print JSON, one line for each result.")]
 BlobsAddress = Annotated[str | None, Option(metavar="HOST:PORT", help="BlobStore, if not on the next port.")]
 SolverAddress = Annotated[str | None, Option(metavar="HOST:PORT", help="The solver, if not two ports up.")]
+CaFile = Annotated[
+    Path | None,
+    Option(metavar="FILE", envvar="VEILSEARCH_CA_FILE", help="The certificate that TLS should trust."),
+]
 
 PASSPHRASE_VARIABLE = "VEILSEARCH_PASSPHRASE"
 
@@ -53,7 +57,7 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @dataclass(repr=False)
-class Connection:
+class ClientFlags:
     at: Annotated[
         str | None,
         Option(metavar="LOCATION", envvar="VEILSEARCH_AT", help="grpc://HOST:PORT, grpcs://... or a folder."),
@@ -62,10 +66,7 @@ class Connection:
         str | None, Option(metavar="FILE", envvar="VEILSEARCH_KEY", help="The key file, or its text.")
     ] = None
     token: Annotated[str | None, Option(envvar="VEILSEARCH_TOKEN", help="The services' access token.")] = None
-    ca_file: Annotated[
-        Path | None,
-        Option(metavar="FILE", envvar="VEILSEARCH_CA_FILE", help="The certificate that TLS should trust."),
-    ] = None
+    ca_file: CaFile = None
     timeout_s: Annotated[float, Option(help="How long a service may stay silent.")] = 30.0
     cache_bytes: Annotated[int, Option(help="The limit of the cache of inner pages.")] = 256 << 20
     state_dir: Annotated[
@@ -88,6 +89,10 @@ class Connection:
                 raise PassphraseNeeded(f"{label} is locked; set {PASSPHRASE_VARIABLE}") from None
             return load(self.key, typer.prompt(f"Passphrase for {label}", hide_input=True, err=True))
 
+    def settings(self) -> dict[str, Any]:
+        """The keyword arguments of a Client."""
+        return {name: value for name, value in vars(self).items() if name not in ("at", "key")}
+
     def open(self, *, create: bool = False) -> "Client":
         """Without `create`, a folder that does not exist is a slip of the hand and not an empty store."""
         if self.at is None:
@@ -95,8 +100,7 @@ class Connection:
         key = self.load_key()
         from veilsearch.client import Client
 
-        settings = {name: value for name, value in vars(self).items() if name not in ("at", "key")}
-        client = Client(self.at, key, **settings)
+        client = Client(self.at, key, **self.settings())
         if not create and "://" not in self.at and not Path(self.at).expanduser().exists():
             # A store that this client has seen has vanished, which is for the command to report or accept.
             with suppress(IntegrityError):
@@ -141,6 +145,13 @@ class FileFlags:
         bool, Option("--skip-incomplete", help="Leave out, and count, rows that lack a part of the object.")
     ] = False
 
+    def for_metadata(self) -> dict[str, Any]:
+        """The arguments that reading objects and reading images share."""
+        names = {name: comma_separated(getattr(self, name)) for name in ("metadata_columns", "text_columns")}
+        return names | {
+            name: getattr(self, name) for name in ("id_column", "metadata_file", "encoding", "sheet_name")
+        }
+
     def read(self, file: Path, metric: str, like: "Info | None" = None) -> "Dataset":
         """With `like`, the file is read as that collection's first file was."""
         from veilsearch.client.files import read_objects
@@ -148,18 +159,13 @@ class FileFlags:
         dataset = read_objects(
             file,
             metric=metric,
-            id_column=self.id_column,
             columns=comma_separated(self.columns),
-            metadata_columns=comma_separated(self.metadata_columns),
             ids_file=self.ids_file,
-            metadata_file=self.metadata_file,
             match_columns=like.columns if like else None,
             kind=KINDS.get(like.form) if like else None,
-            encoding=self.encoding,
             header=self.header,
-            sheet_name=self.sheet_name,
-            text_columns=comma_separated(self.text_columns),
             skip_incomplete=self.skip_incomplete,
+            **self.for_metadata(),
         )
         note(f"{file.name}: {dataset.summary}")
         return dataset

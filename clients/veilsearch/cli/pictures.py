@@ -5,10 +5,11 @@ from pathlib import Path
 from random import SystemRandom
 from typing import TYPE_CHECKING
 
-from veilsearch.cli.options import FileFlags, comma_separated
+from veilsearch.cli.options import FileFlags
 from veilsearch.cli.terminal import note
 from veilsearch.client.errors import AlreadyExists, InvalidInput
 from veilsearch.client.support.wording import counted
+from veilsearch.v1.batches import by_size
 
 if TYPE_CHECKING:
     from veilsearch.client import Collection, Info
@@ -43,15 +44,7 @@ def read(flags: FileFlags, file: Path, metric: str, like: "Info | None", extract
         return flags.read(file, metric, like)
     if flags.ids_file or flags.columns:
         raise InvalidInput("--ids-file and --columns are not for images, whose ids are their paths")
-    dataset = read_pictures(
-        file,
-        metadata_file=flags.metadata_file,
-        id_column=flags.id_column,
-        metadata_columns=comma_separated(flags.metadata_columns),
-        text_columns=comma_separated(flags.text_columns),
-        encoding=flags.encoding,
-        sheet_name=flags.sheet_name,
-    )
+    dataset = read_pictures(file, **flags.for_metadata())
     note(f"{file.name or file}: {dataset.summary}")
     return dataset
 
@@ -76,11 +69,4 @@ def refuse_namesakes(collection: "Collection", info: "Info", pictures: "Dataset"
 
 def _shuffled_batches(sizes: dict[str, int]) -> Iterator[list[str]]:
     """Batches cut in the folder's order would show the server which images lie together."""
-    batch, total = [], 0
-    for id in SystemRandom().sample(list(sizes), len(sizes)):
-        batch.append(id)
-        if (total := total + sizes[id]) >= COMPARED_BYTES:
-            yield batch
-            batch, total = [], 0
-    if batch:
-        yield batch
+    return by_size(SystemRandom().sample(list(sizes), len(sizes)), sizes.__getitem__, COMPARED_BYTES)

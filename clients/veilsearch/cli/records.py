@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from veilsearch.cli.options import AsJson, Connection, Name, WhereJson, parse_json
+from veilsearch.cli.options import AsJson, ClientFlags, Name, WhereJson, parse_json
 from veilsearch.cli.spelling import stored_ids
 from veilsearch.cli.terminal import cell, print_json, print_table
 from veilsearch.client.errors import AlreadyExists, InvalidInput, NotFound
@@ -18,7 +18,7 @@ Ids = Annotated[list[str] | None, Argument(metavar="[ID]...", show_default=False
 
 def get(
     name: Name,
-    connection: Connection,
+    connection: ClientFlags,
     ids: Ids = None,
     where: WhereJson = None,
     as_json: AsJson = False,
@@ -58,7 +58,7 @@ def _short(item: object) -> str:
     return text if len(text) <= OBJECT_CHARACTERS else text[: OBJECT_CHARACTERS - 1] + "…"
 
 
-def delete(name: Name, connection: Connection, ids: Ids = None, where: WhereJson = None) -> None:
+def delete(name: Name, connection: ClientFlags, ids: Ids = None, where: WhereJson = None) -> None:
     """Delete records, by id or by filter."""
     with connection.open() as client:
         collection = client.collection(name)

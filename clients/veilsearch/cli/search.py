@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from veilsearch.cli import pictures
-from veilsearch.cli.options import AsJson, Connection, FileFlags, Name, SchemeFlags, WhereJson, parse_json
+from veilsearch.cli.options import AsJson, ClientFlags, FileFlags, Name, SchemeFlags, WhereJson, parse_json
 from veilsearch.cli.spelling import spellings, stored_ids
 from veilsearch.cli.terminal import describe_cost, note, print_json, print_table
 from veilsearch.client.errors import InvalidInput
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 def query(
     name: Name,
-    connection: Connection,
+    connection: ClientFlags,
     flags: FileFlags,
     tuning: SchemeFlags,
     file: Annotated[

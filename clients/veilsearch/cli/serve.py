@@ -30,7 +30,7 @@ class StorageFlags:
 
 
 @dataclass(repr=False)
-class Flags(StorageFlags):
+class ServeFlags(StorageFlags):
     host: Annotated[str, Option(help="The address to listen on.")] = Settings.host
     port: Annotated[int, Option(min=1, max=65533, help="The first of three consecutive ports.")] = (
         Settings.port
@@ -62,7 +62,7 @@ class Flags(StorageFlags):
 
 
 def serve(
-    flags: Flags,
+    flags: ServeFlags,
     service: Annotated[Service | None, Argument(help="Run this one alone, in this process.")] = None,
 ) -> None:
     """Run the services, each as its own process, until Ctrl-C or SIGTERM."""

@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
-from veilsearch.cli.options import AsJson, Connection, Name
+from veilsearch.cli.options import AsJson, ClientFlags, Name
 from veilsearch.cli.terminal import describe_cost, print_json, print_table, printable, progress_bar
 from veilsearch.client.errors import Damaged, InvalidInput
 from veilsearch.client.support.wording import counted
 
 
-def list_collections(connection: Connection, as_json: AsJson = False) -> None:
+def list_collections(connection: ClientFlags, as_json: AsJson = False) -> None:
     """List the collections that the key opens."""
     with connection.open() as client:
         found = [client.collection(name).info(refresh=False) for name in client.collections()]
@@ -27,13 +27,13 @@ def list_collections(connection: Connection, as_json: AsJson = False) -> None:
         raise Damaged(f"damaged on the server: {', '.join(damaged)}; restore each from a backup, or drop it")
 
 
-def label(name: Name, connection: Connection) -> None:
+def label(name: Name, connection: ClientFlags) -> None:
     """Print what the server calls a collection, for `restore --only`."""
     with connection.open() as client:
         print(client.label(name))
 
 
-def info(name: Name, connection: Connection, as_json: AsJson = False) -> None:
+def info(name: Name, connection: ClientFlags, as_json: AsJson = False) -> None:
     """Describe a collection, and say what the server learns about it."""
     from veilsearch.client.schemes import scheme_class
 
@@ -52,7 +52,7 @@ def info(name: Name, connection: Connection, as_json: AsJson = False) -> None:
 
 def drop(
     name: Name,
-    connection: Connection,
+    connection: ClientFlags,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first at a terminal.")] = False,
 ) -> None:
     """Erase a collection and its payloads, for good."""
@@ -68,13 +68,13 @@ def drop(
     print(printable(f"dropped {name}"))
 
 
-def warm(name: Name, connection: Connection) -> None:
+def warm(name: Name, connection: ClientFlags) -> None:
     """Fill the cache on disk with the inner pages, so that later queries fetch only records."""
     with connection.open() as client:
         print(printable(f"{name} is warm: {describe_cost(client.collection(name).warm())}"))
 
 
-def verify(name: Name, connection: Connection) -> None:
+def verify(name: Name, connection: ClientFlags) -> None:
     """Read everything back from the server, and check it against the owner's signature."""
     with connection.open() as client, progress_bar() as progress:
         found = client.collection(name).verify(progress=progress)
@@ -82,21 +82,21 @@ def verify(name: Name, connection: Connection) -> None:
     print(printable(f"{name} is sound: {', '.join(parts)}"))
 
 
-def compact(name: Name, connection: Connection) -> None:
+def compact(name: Name, connection: ClientFlags) -> None:
     """Rebuild the index, and erase deleted data at once."""
     with connection.open() as client, progress_bar() as progress:
         client.collection(name).compact(progress=progress)
     print(printable(f"compacted {name}"))
 
 
-def rotate(name: Name, connection: Connection) -> None:
+def rotate(name: Name, connection: ClientFlags) -> None:
     """Seal a collection again under new keys, which revokes every reader key."""
     with connection.open() as client, progress_bar() as progress:
         client.collection(name).rotate(progress=progress)
     print(printable(f"rotated {name}; give its readers new keys with `veilsearch share`"))
 
 
-def take_over(name: Name, connection: Connection) -> None:
+def take_over(name: Name, connection: ClientFlags) -> None:
     """Take an oblivious collection from a client that stopped without closing."""
     with connection.open() as client:
         client.collection(name, take_over=True)
@@ -104,7 +104,7 @@ def take_over(name: Name, connection: Connection) -> None:
 
 
 def accept(
-    connection: Connection,
+    connection: ClientFlags,
     name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The collection.")] = None,
     every: Annotated[bool, typer.Option("--all", help="Accept every collection of this key.")] = False,
     revoked: Annotated[

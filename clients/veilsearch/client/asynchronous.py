@@ -22,6 +22,7 @@ P = ParamSpec("P")
 S = TypeVar("S")
 T = TypeVar("T")
 R = TypeVar("R")
+C = TypeVar("C", bound=BinaryIO | Client)
 
 CONCURRENT_CALLS = 64
 
@@ -47,11 +48,7 @@ class _Facade(Generic[S]):
 def _awaited(
     method: Callable[Concatenate[S, P], T],
 ) -> Callable[Concatenate[_Facade[S], P], Coroutine[Any, Any, T]]:
-    @functools.wraps(method)
-    async def call(self: _Facade[S], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self._call(method, self._blocking, *args, **kwargs)
-
-    return call
+    return _opening(method, lambda result, workers: result)
 
 
 def _opening(
@@ -79,23 +76,28 @@ def _iterated(
     return call
 
 
-class AsyncPayload(_Facade[BinaryIO]):
-    """An open payload, for `async with`."""
-
-    async def read(self, size: int = -1) -> bytes:
-        return await self._call(self._blocking.read, size)
-
-    async def seek(self, offset: int, whence: int = 0) -> int:
-        return await self._call(self._blocking.seek, offset, whence)
-
+class _Closing(_Facade[C]):
     async def close(self) -> None:
-        await self._call(self._blocking.close)
+        """Finish any work in the background and free what is held, as leaving `async with` does."""
+        await asyncio.to_thread(self._blocking.close)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+class AsyncPayload(_Closing[BinaryIO]):
+    """An open payload, for `async with`."""
+
+    async def read(self, size: int = -1) -> bytes:
+        """Read and decrypt up to `size` bytes, by default all that remain."""
+        return await self._call(self._blocking.read, size)
+
+    async def seek(self, offset: int, whence: int = 0) -> int:
+        """Move as a file's `seek` does, and return the new position."""
+        return await self._call(self._blocking.seek, offset, whence)
 
 
 class AsyncCollection(_Facade[Collection]):
@@ -107,6 +109,7 @@ class AsyncCollection(_Facade[Collection]):
 
     @property
     def name(self) -> str:
+        """The name that the collection was created with."""
         return self._blocking.name
 
     upsert = _awaited(Collection.upsert)
@@ -139,7 +142,7 @@ def _constructing(constructor: Callable[P, Client]) -> Callable[Concatenate[_Fac
     return functools.wraps(Client.__init__)(initialise)
 
 
-class AsyncClient(_Facade[Client]):
+class AsyncClient(_Closing[Client]):
     """A Client whose methods are awaited, for `async with`. It takes the same arguments."""
 
     __init__ = _constructing(Client)
@@ -150,12 +153,3 @@ class AsyncClient(_Facade[Client]):
     drop_collection = _awaited(Client.drop_collection)
     label = _awaited(Client.label)
     accept = _awaited(Client.accept)
-
-    async def close(self) -> None:
-        await asyncio.to_thread(self._blocking.close)
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()

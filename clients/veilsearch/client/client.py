@@ -44,7 +44,7 @@ PathLike = str | os.PathLike[str]
 
 
 class Client:
-    """Holds a key and runs the rounds. Threads may share it, and it works inside a running event loop.
+    """Opens a key's collections at a location. Threads may share it, and it works inside an event loop.
 
     `location` is `grpc://HOST:PORT`, `grpcs://HOST:PORT` or a folder, and `grpcs://a:7400,b:7400` names two
     replicas. `token` and `ca_file` come from `veilsearch credentials`. `timeout_s` is how long a service may

@@ -2,7 +2,7 @@
 
 
 class VeilsearchError(Exception):
-    """The base of all the errors below."""
+    """The base of every error that veilsearch raises. Its message names the cause and the next step."""
 
 
 class InvalidInput(VeilsearchError):

@@ -17,27 +17,33 @@ class Cost:
 
 @dataclass(slots=True, eq=False)  # not frozen, which would triple the time to make one
 class Record:
+    """A stored object with its id and metadata, decrypted. `payload_size` is in bytes, or None."""
+
     id: str
     object: Any = field(repr=False)
     metadata: dict[str, Any] = field(repr=False)
-    payload_size: int | None = field(repr=False)  # None when the record has no payload
+    payload_size: int | None = field(repr=False)
 
 
 @dataclass(slots=True, eq=False)
 class Hit(Record):
+    """A record that a search found, with its `distance` from the query under the collection's metric."""
+
     distance: float
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Result(Sequence[Hit]):
-    """Hits ordered by (distance, id). The results of one `query_many` share one cost."""
+    """A search's hits, as a sequence ordered by (distance, id).
+
+    `exact` is whether they are sure to be the true nearest. `examined` counts the records that were compared
+    with the query, or that an `aspe` server ranked. The results of one `query_many` share one `cost`.
+    """
 
     hits: list[Hit]
     exact: bool
     cost: Cost
-    examined: int = (
-        0  # records that were fetched and compared with the query, or that an `aspe` server ranked
-    )
+    examined: int = 0
 
     @overload
     def __getitem__(self, index: int) -> Hit: ...
@@ -52,6 +58,8 @@ class Result(Sequence[Hit]):
 
 @dataclass(frozen=True, slots=True)
 class Info:
+    """A collection's size and settings, and what its scheme shows the server, from `Collection.info`."""
+
     name: str
     count: int
     metric: str
@@ -69,7 +77,7 @@ class Info:
 
 @dataclass(frozen=True, slots=True)
 class Verified:
-    """What `verify` read and found sound."""
+    """How many records, pages and payloads `Collection.verify` read and found sound."""
 
     records: int
     pages: int

@@ -8,6 +8,7 @@ from veilsearch.services.permits import Permits
 from veilsearch.services.shares import Hold, unlimited
 from veilsearch.services.storage import BlobWriter, Storage
 from veilsearch.v1 import chain, limits
+from veilsearch.v1.batches import by_size
 from veilsearch.v1.blobs_pb2 import GetReply, GetRequest, PutRequest, Range
 
 BATCH_BLOBS, BATCH_BYTES = 256, 8 << 20
@@ -77,7 +78,9 @@ def get(
     def read(span: Range) -> bytes:
         return storage.read_blob(slot, span.address, span.offset, span.length)
 
-    for spans in _read_together(request.ranges, READ_AHEAD_BYTES if readers else limits.PART_BYTES):
+    ahead_bytes = READ_AHEAD_BYTES if readers else limits.PART_BYTES
+    pieces = _pieces(request.ranges, min(READ_BYTES, ahead_bytes))
+    for spans in by_size(pieces, lambda span: span.length, ahead_bytes):
         hold(sum(span.length for span in spans))
         for span, data in zip(spans, readers.map(read, spans) if readers else map(read, spans), strict=True):
             yield from (GetReply(data=piece) for piece in chain.in_pieces(data))
@@ -85,13 +88,7 @@ def get(
                 return
 
 
-def _read_together(ranges: Iterable[Range], most_bytes: int) -> Iterator[list[Range]]:
-    spans: list[Range] = []
-    size, step = 0, min(READ_BYTES, most_bytes)
+def _pieces(ranges: Iterable[Range], most_bytes: int) -> Iterator[Range]:
     for whole in ranges:
-        for offset in range(whole.offset, end := whole.offset + whole.length, step):
-            spans.append(Range(address=whole.address, offset=offset, length=min(step, end - offset)))
-            if (size := size + spans[-1].length) >= most_bytes:
-                yield spans
-                spans, size = [], 0
-    yield spans
+        for offset in range(whole.offset, end := whole.offset + whole.length, most_bytes):
+            yield Range(address=whole.address, offset=offset, length=min(most_bytes, end - offset))

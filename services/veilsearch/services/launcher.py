@@ -34,14 +34,17 @@ class Services:
 
     @property
     def address(self) -> str:
+        """IndexService's HOST:PORT, as a Proxy takes it. The other two services are on the next ports."""
         return self.settings.address("index")
 
     @property
     def location(self) -> str:
+        """The grpc:// or grpcs:// location to pass to a Client."""
         return f"{'grpcs' if self.settings.credentials else 'grpc'}://{self.address}"
 
     @property
     def pids(self) -> dict[str, int]:
+        """Each service's process id, which changes when the service is restarted."""
         return {service: child.pid for service, child in self._children.items()}
 
     def __enter__(self) -> Self:

@@ -14,8 +14,9 @@ MIN_MBIT = 0.001
 
 @dataclass(frozen=True)
 class Link:
-    """Up is from the client to the target. A rate is in 10⁶ bits a second, and None is unlimited.
+    """A network link for a Proxy to simulate.
 
+    Up is from the client to the target. A rate is in 10⁶ bits a second, and None is unlimited.
     An empty round trip takes from `rtt_ms` to `rtt_ms + jitter_ms`.
     """
 
@@ -33,6 +34,7 @@ class Link:
 
     @staticmethod
     def named(profile: str) -> "Link":
+        """The link of a profile: lan, wan, mobile or satellite. Any other name raises InvalidInput."""
         if profile not in PROFILES:
             raise InvalidInput(f"there is no profile {profile!r}; choose from {', '.join(PROFILES)}")
         return PROFILES[profile]

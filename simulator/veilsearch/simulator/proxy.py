@@ -28,6 +28,7 @@ class Counters:
 
     @property
     def total(self) -> int:
+        """The bytes in both directions."""
         return self.bytes_up + self.bytes_down
 
     def __sub__(self, earlier: "Counters") -> "Counters":
@@ -65,7 +66,7 @@ class Proxy:
 
     @property
     def link(self) -> Link:
-        """Assign to it to shape the next bytes, on open connections too."""
+        """The simulated link. Assign to it to shape the next bytes, on open connections too."""
         return self._link
 
     @link.setter
@@ -86,6 +87,7 @@ class Proxy:
         self._command("stall", up=up, down=down)
 
     def resume(self) -> None:
+        """End a `stall`, and deliver the bytes that it held."""
         self.stall(up=False, down=False)
 
     def cut(self) -> None:
@@ -93,6 +95,7 @@ class Proxy:
         self._command("cut")
 
     def close(self) -> None:
+        """Stop forwarding, drop every connection and free the ports. `counters` keeps the final count."""
         with self._lock:
             try:
                 with suppress(Unavailable):

@@ -39,7 +39,7 @@ class PreciseSelector(selectors.DefaultSelector):
         return super().select(timeout)
 
 
-class Lane:
+class Direction:
     """One direction of the link, shared by all connections."""
 
     def __init__(self) -> None:
@@ -61,12 +61,12 @@ class Lane:
         return self._free_at, self._free_at + self._delay_s + random.random() * self._jitter_s
 
 
-class End(asyncio.BufferedProtocol):
+class Endpoint(asyncio.BufferedProtocol):
     """One of a connection's two sockets. What it reads crosses `lane`, and is written by `peer`."""
 
-    peer: "End"
+    peer: "Endpoint"
 
-    def __init__(self, lane: Lane, open_ends: set["End"]) -> None:
+    def __init__(self, lane: Direction, open_ends: set["Endpoint"]) -> None:
         self._loop = asyncio.get_running_loop()
         self._lane = lane
         self._open_ends = open_ends
@@ -193,12 +193,12 @@ class Relay:
     """The link and its connections. `shape`, `stall`, `cut` and `count` are the parent's commands."""
 
     def __init__(self) -> None:
-        self._up, self._down = Lane(), Lane()
-        self._ends: set[End] = set()
+        self._up, self._down = Direction(), Direction()
+        self._ends: set[Endpoint] = set()
         self._dials: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
 
-    def accept(self, host: str, port: int) -> End:
-        client, target = End(self._up, self._ends), End(self._down, self._ends)
+    def accept(self, host: str, port: int) -> Endpoint:
+        client, target = Endpoint(self._up, self._ends), Endpoint(self._down, self._ends)
         client.peer, target.peer = target, client
         dial = asyncio.create_task(self._dial(target, host, port))
         self._dials.add(dial)
@@ -206,7 +206,7 @@ class Relay:
         return client
 
     @staticmethod
-    async def _dial(target: End, host: str, port: int) -> None:
+    async def _dial(target: Endpoint, host: str, port: int) -> None:
         try:
             await asyncio.get_running_loop().create_connection(lambda: target, host, port)
         except OSError:

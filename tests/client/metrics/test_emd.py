@@ -88,7 +88,9 @@ def test_a_solve_that_is_cut_short_is_never_a_distance(monkeypatch):
     monkeypatch.setattr(emd, "MAX_SIMPLEX_PIVOTS", 1)
     with pytest.raises(Unavailable, match="could not be solved"):
         emd.solve(
-            emd.Transport(np.full(9, 1 / 9), np.full(9, 1 / 9), np.random.default_rng(0).random((9, 9)))
+            emd.TransportProblem(
+                np.full(9, 1 / 9), np.full(9, 1 / 9), np.random.default_rng(0).random((9, 9))
+            )
         )
 
 
@@ -194,7 +196,7 @@ def test_vectors_meet_as_often_as_the_formula_says_and_tags_depend_on_the_key():
     rng = np.random.default_rng(0)
     vectors, steps = rng.normal(0, 50, (2, 3000, 40))
     moved = vectors + steps / np.linalg.norm(steps, axis=1, keepdims=True)
-    plan = lsh.Plan(3.0, 6, 8, b"salt")
+    plan = lsh.LshPlan(3.0, 6, 8, b"salt")
     functions = lsh.Lsh(b"k" * 32, plan, 40)
     here, there = (list(map(split_addresses, functions.tags(rows))) for rows in (vectors, moved))
     met = np.mean([bool(set(a) & set(b)) for a, b in zip(here, there, strict=True)])

@@ -10,7 +10,7 @@ from scipy.spatial.distance import cdist
 from testkit.oracle import DATA, assert_same_up_to_rounding, needs_data, ranked
 from veilsearch.client import Client, IntegrityError, InvalidInput
 from veilsearch.client.schemes.aspe.scheme import Aspe
-from veilsearch.client.schemes.aspe.transform import Side
+from veilsearch.client.schemes.aspe.transform import Transform
 
 
 def create(client, metric="l2", name="c", **options):
@@ -36,7 +36,7 @@ def recall_and_share(collection, rows, queries, metric="euclidean", k=10):
 def test_products_order_records_as_their_distances_do(offset, scale):
     rows = clustered(301) * scale + offset
     query, rows = rows[0], rows[1:]
-    for_records, for_queries = (Side.of_rows(side.rows()) for side in Side.pair_for(rows))
+    for_records, for_queries = (Transform.of_rows(side.rows()) for side in Transform.pair_for(rows))
     keys = np.frombuffer(b"".join(for_records.keys(rows)), "<f8").reshape(300, 13)
     first, second = for_queries.trapdoor(query), for_queries.trapdoor(query)
     assert (first != second).all()
@@ -44,7 +44,7 @@ def test_products_order_records_as_their_distances_do(offset, scale):
 
 
 def test_each_build_has_a_fresh_and_well_conditioned_matrix():
-    first, second = (Side.pair_for(clustered(50))[0].matrix for _ in range(2))
+    first, second = (Transform.pair_for(clustered(50))[0].matrix for _ in range(2))
     assert not np.allclose(first, second)
     assert np.linalg.cond(first) <= 4
 

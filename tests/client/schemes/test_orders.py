@@ -73,8 +73,8 @@ def trace(monkeypatch):
         "store.table.ROWS_PER_STEP": 8,
         "schemes.ehi.writer.VALUES_PER_BATCH": 4096,
         "schemes.brute.PAGE_BYTES": 400,
-        "reading.SCAN_FIRST_PAGES": 4,
-        "reading.SCAN_BYTES": 4000,
+        "engines.paged.reader.SCAN_FIRST_PAGES": 4,
+        "engines.paged.reader.SCAN_BYTES": 4000,
     }.items():
         monkeypatch.setattr(f"veilsearch.client.{name}", value)
     return Trace(monkeypatch)

@@ -9,7 +9,7 @@ from testkit.oracle import assert_same_up_to_rounding, needs_data, pairs, ranked
 from testkit.registry import ALL_VECTOR_SCHEMES, EXACT_SCHEMES, VECTOR_SCHEMES, takes
 from veilsearch.client import Client, InvalidInput, Metric
 from veilsearch.client.metrics import Layout, open_space
-from veilsearch.client.schemes.base import Scheme
+from veilsearch.client.schemes.base import PagedScheme
 
 # Small alphabets make ties and duplicates common.
 OBJECTS = {
@@ -128,7 +128,7 @@ def test_hits_equal_brute_force_under_churn(client, scheme, case):
 def test_a_deep_ehi_tree_stays_exact_as_it_grows_and_empties(client, options, monkeypatch):
     monkeypatch.setattr("veilsearch.client.schemes.ehi.writer.PAGE_ENTRIES", 4)
     monkeypatch.setattr("veilsearch.client.schemes.ehi.writer.ROOT_ENTRIES", 4)
-    monkeypatch.setattr("veilsearch.client.schemes.ehi.scheme.Ehi.forget", Scheme.forget)  # only edits
+    monkeypatch.setattr("veilsearch.client.schemes.ehi.scheme.Ehi.forget", PagedScheme.forget)  # only edits
     monkeypatch.setattr(
         "veilsearch.client.schemes.ehi.scheme.Ehi.wants_rebuild",
         lambda self, n: not self.snapshot.state.count,

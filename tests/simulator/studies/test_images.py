@@ -5,7 +5,7 @@ import pytest
 
 from testkit.samples import write_pictures
 from veilsearch.client import InvalidInput
-from veilsearch.simulator.studies.images import Settings
+from veilsearch.simulator.studies.images import ImageSettings
 from veilsearch.simulator.studies.images_corpus import Corpus
 from veilsearch.simulator.studies.images_guesses import CuriousServer
 
@@ -57,7 +57,7 @@ def test_bad_settings_are_refused(change, message):
         "repeats": 1,
     }
     with pytest.raises(InvalidInput, match=message):
-        Settings(**good | change)
+        ImageSettings(**good | change)
 
 
 def test_too_few_pictures_are_refused(folder):

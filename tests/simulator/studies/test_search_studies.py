@@ -71,7 +71,7 @@ def test_compare_marks_leaky_schemes_and_keeps_them_off_a_deployment(
     monkeypatch.setattr(schemes.brute, "Leaky", Leaky, raising=False)
     monkeypatch.setitem(schemes.SCHEMES, "leaky", "brute:Leaky")
     monkeypatch.setitem(schemes.SCHEMES, "absent", "not_installed:Scheme")
-    settings = compare.Settings("d", "l1", 4, 2, 0, "no", Link(), ["ehi", "leaky", "absent"], False, 5)
+    settings = compare.CompareSettings("d", "l1", 4, 2, 0, "no", Link(), ["ehi", "leaky", "absent"], False, 5)
     deployment = None if own_services else testbed.Deployment(str(tmp_path / "vault"), key)
     text = str(compare.run_study(settings.hold_out(POINTS), settings, deployment, tmp_path, lambda *_: None))
     runs = {run["scheme"]: run for run in rows(tmp_path / "compare-schemes.csv")}

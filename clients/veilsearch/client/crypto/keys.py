@@ -143,15 +143,18 @@ class Key:
         return f"<{'reader' if self.reader_of else 'owner'} Key>"
 
     def require_owner(self) -> None:
+        """Raise PermissionDenied if this is a reader key."""
         if self.reader_of:
             raise PermissionDenied(
                 "this is a reader key, which can only search and read; use the owner's key"
             )
 
     def sign(self, message: bytes) -> bytes:
+        """The owner's Ed25519 signature of a message. A reader key raises PermissionDenied."""
         return self._signer().sign(message)
 
     def slot(self, name: str) -> bytes:
+        """The address under which the server keeps the named collection, which does not show the name."""
         if isinstance(self._material, _Owner):
             return self.owner + sealing.keyed_tag(
                 sealing.derive(self._material.master, "names"), name.encode()
@@ -161,6 +164,7 @@ class Key:
         return self._material.slot
 
     def secrets(self, context: bytes) -> Secrets:
+        """The keys of the collection and epoch in `context`. A revoked key raises PermissionDenied."""
         material = self._material
         if isinstance(material, _Owner):
             root = sealing.derive(material.master, "collection", context)
@@ -172,6 +176,7 @@ class Key:
         return Secrets(context, material.search, material.payload)
 
     def reader(self, name: str, context: bytes, *, payloads: bool) -> "Key":
+        """A reader key for one collection in one epoch. Programs call `Collection.reader_key` instead."""
         secrets = self.secrets(context)
         return Key(
             _Reader(name, self.slot(name), context, secrets.search, secrets.payload if payloads else None)

@@ -52,6 +52,7 @@ class Table:
 
     @property
     def summary(self) -> str:
+        """One line on the table's size, and on how its file was read."""
         return ", ".join([counted(len(self), "row"), counted(len(self.names), "column"), *self.notes])
 
     def error(self, message: str, row: int) -> InvalidInput:

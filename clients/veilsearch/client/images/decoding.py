@@ -95,7 +95,7 @@ def _as_seen(image: Image.Image, size: tuple[int, int]) -> Image.Image:
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
-    """Sensors put 10 to 14 bits in 16-bit files, so white is the top of the bits that are in use."""
+    """Scale to 8 bits. Sensors put 10 to 14 bits in 16-bit files, so white is the top of those in use."""
     given = np.asarray(image)
     values = np.nan_to_num(given.astype(np.float32), copy=False, posinf=0).clip(0)
     brightest = float(values.max())

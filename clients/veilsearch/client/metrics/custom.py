@@ -38,14 +38,14 @@ class _Encoded(Packable):
         self._metric = metric
 
     def checked(self, item: Any, label: str) -> bytes:
-        with _blamed(self._metric, f"encode {label}"):
+        with _failures_named(self._metric, f"encode {label}"):
             encoded = self._metric.encode(item)
         if not isinstance(encoded, bytes):
             raise InvalidInput(f"the metric {self._metric.name!r} must encode {label} as bytes")
         return encoded
 
     def batch_of(self, plain: Iterable[Any]) -> Batch:
-        with _blamed(self._metric, "decode an object"):
+        with _failures_named(self._metric, "decode an object"):
             return boxed((encoded, self._metric.decode(encoded)) for encoded in plain)
 
     def plain(self, batch: Batch) -> list[Any]:
@@ -58,7 +58,7 @@ class _Encoded(Packable):
 def custom_space(metric: Metric) -> Space:
     def distances(a: Batch, b: Batch) -> Matrix:
         others = [item for _, item in b]
-        with _blamed(metric, "compute a distance"):
+        with _failures_named(metric, "compute a distance"):
             rows = [
                 metric.distance(one, others) if metric.batched else [metric.distance(one, o) for o in others]
                 for _, one in a
@@ -93,7 +93,7 @@ def _broken_axiom(matrix: Matrix) -> str | None:
 
 
 @contextmanager
-def _blamed(metric: Metric, doing: str) -> Iterator[None]:
+def _failures_named(metric: Metric, doing: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from veilsearch.client.errors import IntegrityError, InvalidInput
-from veilsearch.client.metrics.emd import Transport
+from veilsearch.client.metrics.emd import TransportProblem
 from veilsearch.client.metrics.space import Matrix
 from veilsearch.v1.limits import MAX_PROGRAM_VARIABLES
 from veilsearch.v1.solver_pb2 import Problem, Solution
@@ -25,16 +25,16 @@ class Disguise(Protocol):
     problem: Problem
     error: float  # how far `reveal` may be from the true distance
 
-    def __init__(self, transport: Transport) -> None: ...
+    def __init__(self, transport: TransportProblem) -> None: ...
 
     def reveal(self, solution: Solution) -> float:
-        """The distance, or IntegrityError."""
+        """The distance that the solver's answer proves. Raise IntegrityError if it proves none."""
 
 
 class TransportDisguise:
     """Shuffled rows and columns of whole numbers, each with an offset. It is still a transport problem."""
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: TransportProblem) -> None:
         supplies, demands, costs = transport
         self._unit = float(costs.max()) or 1.0
         self.error = self._unit * (len(supplies) + len(demands) + 1) / (2 * MASS)
@@ -82,7 +82,7 @@ class AffineDisguise:
     Λ is monomial, since a dense one hides no more and takes the solver far longer.
     """
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: TransportProblem) -> None:
         (height, width), size = transport.costs.shape, transport.costs.size
         if size > MAX_PROGRAM_VARIABLES:
             raise InvalidInput(

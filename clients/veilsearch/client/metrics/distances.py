@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,28 +17,13 @@ def _floats(batch: Batch) -> Matrix:
     return np.asarray(batch, np.float64)
 
 
-@cache
-def _scipy_cdist() -> Any:
-    """SciPy takes longer to import than most commands take to run, and many measure no distance."""
-    from scipy.spatial import distance
+def cdist(a: Batch, b: Batch, name: Any) -> Matrix:
+    from scipy.spatial import distance  # slower to import than most commands are to run
 
-    return distance.cdist
+    return _floats(distance.cdist(_floats(a), _floats(b), name))
 
 
-def cdist(a: Batch, b: Batch, name: str = "euclidean") -> Matrix:
-    return _floats(_scipy_cdist()(_floats(a), _floats(b), name))
-
-
-def l1(a: Batch, b: Batch) -> Matrix:
-    return cdist(a, b, "cityblock")
-
-
-def l2(a: Batch, b: Batch) -> Matrix:
-    return cdist(a, b, "euclidean")
-
-
-def linf(a: Batch, b: Batch) -> Matrix:
-    return cdist(a, b, "chebyshev")
+l1, l2, linf = (partial(cdist, name=name) for name in ("cityblock", "euclidean", "chebyshev"))
 
 
 def unit(batch: Batch) -> Matrix:
@@ -74,16 +59,12 @@ def differing_bits(a: Batch, b: Batch) -> Matrix:
     return _one_to_many(a, b, lambda row, rows: np.bitwise_count(rows ^ row).sum(axis=1))
 
 
-def differing_characters(a: Batch, b: Batch) -> Matrix:
-    return _between_strings(a, b, Hamming.distance)
-
-
-def edits(a: Batch, b: Batch) -> Matrix:
-    return _between_strings(a, b, Levenshtein.distance)
-
-
 def _between_strings(a: Batch, b: Batch, scorer: Any) -> Matrix:
     return _floats(process.cdist(a.tolist(), b.tolist(), scorer=scorer, dtype=np.int32))
+
+
+differing_characters = partial(_between_strings, scorer=Hamming.distance)
+edits = partial(_between_strings, scorer=Levenshtein.distance)
 
 
 def differing_categories(a: Batch, b: Batch) -> Matrix:

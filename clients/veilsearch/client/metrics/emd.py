@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from veilsearch.client.errors import Unavailable
-from veilsearch.client.metrics.distances import cdist
+from veilsearch.client.metrics.distances import l2
 from veilsearch.client.metrics.forms import Batch, spans
-from veilsearch.client.metrics.signatures import Signatures
-from veilsearch.client.metrics.space import Matrix, Space
+from veilsearch.client.metrics.space import Matrix
 from veilsearch.client.support.extras import needs_extra
 from veilsearch.v1.limits import MAX_SIMPLEX_PIVOTS
 
@@ -19,7 +18,7 @@ COSTS_AT_ONCE = 1 << 20
 ROUNDING = 1e-12  # of a sum of weighted costs, as a share of the largest term
 
 
-class Transport(NamedTuple):
+class TransportProblem(NamedTuple):
     """Move the supplies to the demands at least cost. Both are positive and sum to 1."""
 
     supplies: Matrix
@@ -27,7 +26,7 @@ class Transport(NamedTuple):
     costs: Matrix
 
 
-class _Stack:
+class _FlatSignatures:
     """The points of a batch, one signature after another, with weights that are normalised and not 0."""
 
     def __init__(self, batch: Batch) -> None:
@@ -44,26 +43,26 @@ class _Stack:
         return np.add.reduceat(values * self.weights, self.starts, axis=-1)
 
 
-def _stacks(batch: Batch, cells_per_point: int) -> Iterator[_Stack]:
+def _flattened(batch: Batch, cells_per_point: int) -> Iterator[_FlatSignatures]:
     step = max(1, COSTS_AT_ONCE // (cells_per_point * max(map(len, batch), default=1)))
-    return (_Stack(batch[start : start + step]) for start in range(0, len(batch), step))
+    return (_FlatSignatures(batch[start : start + step]) for start in range(0, len(batch), step))
 
 
 def centroids(batch: Batch) -> Matrix:
     """The distance between two of these is a lower bound on the EMD."""
-    return np.concatenate([stack.means(stack.points.T).T for stack in _stacks(batch, batch[0].shape[1])])
+    return np.concatenate([stack.means(stack.points.T).T for stack in _flattened(batch, batch[0].shape[1])])
 
 
-def problems(one: Batch, others: Batch) -> Iterator[Transport]:
-    """The problem that each of the others poses with a batch of one."""
-    query = _Stack(one)
-    for stack in _stacks(others, len(query.points)):
-        costs = cdist(stack.points, query.points)
+def problems(one: Batch, others: Batch) -> Iterator[TransportProblem]:
+    """The transport problem between a batch of one signature and each of `others`."""
+    query = _FlatSignatures(one)
+    for stack in _flattened(others, len(query.points)):
+        costs = l2(stack.points, query.points)
         for start, stop in spans(stack.sizes.tolist()):
-            yield Transport(stack.weights[start:stop], query.weights, costs[start:stop])
+            yield TransportProblem(stack.weights[start:stop], query.weights, costs[start:stop])
 
 
-def solve(problem: Transport) -> float:
+def solve(problem: TransportProblem) -> float:
     # The simplex's tolerances are absolute, so it is given costs of at most 1.
     if not (unit := float(problem.costs.max())):
         return 0.0
@@ -82,18 +81,18 @@ def distances(a: Batch, b: Batch) -> Matrix:
 
 def lower_bounds(one: Batch, others: Batch, limit: float) -> Matrix:
     """The centroid bound and, where that is within the limit, the tighter bound from feasible duals."""
-    query, there = _Stack(one), centroids(others)
+    query, there = _FlatSignatures(one), centroids(others)
     reach = np.abs(query.points).max() * len(there[0]) + np.abs(there).sum(axis=1)
-    bounds: Matrix = cdist(centroids(one), there)[0] - ROUNDING * reach
+    bounds: Matrix = l2(centroids(one), there)[0] - ROUNDING * reach
     if len(rows := np.flatnonzero(bounds <= limit)):
-        duals = [_dual_bounds(query, stack) for stack in _stacks(others[rows], len(query.points))]
+        duals = [_dual_bounds(query, stack) for stack in _flattened(others[rows], len(query.points))]
         bounds[rows] = np.maximum(bounds[rows], np.concatenate(duals))
     return bounds
 
 
-def _dual_bounds(query: _Stack, stack: _Stack) -> Matrix:
+def _dual_bounds(query: _FlatSignatures, stack: _FlatSignatures) -> Matrix:
     """Each point of one side pays for its cheapest move, and each of the other for what then remains."""
-    costs = cdist(query.points, stack.points)
+    costs = l2(query.points, stack.points)
     ours = np.minimum.reduceat(costs, stack.starts, axis=1)
     ours_first = query.weights @ ours + stack.means((costs - ours.repeat(stack.sizes, axis=1)).min(axis=0))
     theirs = costs.min(axis=0)
@@ -108,7 +107,3 @@ def _simplex() -> Any:
     with needs_extra("emd", "the earth mover's distance"):
         from ot.lp.emd_wrap import emd_c
     return emd_c
-
-
-def emd_space(width: int | None) -> Space:
-    return Space(Signatures(width), distances, lower_bounds=lower_bounds, absolute_slack=1e-12)

@@ -25,7 +25,7 @@ RAW_DEFLATE = -15
 
 
 class Layout(msgspec.Struct, frozen=True):
-    """What the first object stored fixes for all the others."""
+    """The form and width of a collection's objects, which the first object stored fixes for all."""
 
     form: str
     width: int | None = None

@@ -18,13 +18,16 @@ from veilsearch.client.errors import InvalidInput
 from veilsearch.client.inputs import frames
 from veilsearch.client.inputs.limits import MAX_GRAPH_NODES
 from veilsearch.client.metrics.forms import Batch, Packable, boxed, tokens
-from veilsearch.client.metrics.space import Matrix, Space
+from veilsearch.client.metrics.space import Matrix
 
 STARS_AT_ONCE = 2048  # of the first batch, which bounds the table of costs
 
 
 class Graph(NamedTuple):
-    """A label for each node, and edges (u, v) or (u, v, label) between positions in that list."""
+    """An object of the metric "graph": a label for each node, and edges (u, v) or (u, v, label).
+
+    Edges are undirected, and u and v are positions in `nodes`.
+    """
 
     nodes: list[Any]
     edges: list[tuple[Any, ...]]
@@ -35,7 +38,7 @@ Star = tuple[Any, frozenset[tuple[Any, Any, int]]]
 
 
 @dataclass
-class _Held:
+class _StoredGraph:
     nodes: list[Any]
     edges: list[list[Any]]
 
@@ -74,12 +77,12 @@ class Graphs(Packable):
         return [nodes, edges]
 
     def batch_of(self, plain: Iterable[Any]) -> Batch:
-        return boxed(_Held(*graph) for graph in plain)
+        return boxed(_StoredGraph(*graph) for graph in plain)
 
     def plain(self, batch: Batch) -> list[Any]:
         return [[graph.nodes, graph.edges] for graph in batch]
 
-    def export(self, item: _Held) -> Graph:
+    def export(self, item: _StoredGraph) -> Graph:
         return Graph(list(item.nodes), list(map(tuple, item.edges)))
 
 
@@ -128,7 +131,3 @@ def distances(a: Batch, b: Batch) -> Matrix:
                 saved = table[linear_sum_assignment(table, maximize=True)].sum()
                 result[start + row, column] = ours.totals[row] + theirs.totals[column] - saved
     return result
-
-
-def graph_space(width: int | None) -> Space:
-    return Space(Graphs(None), distances)

@@ -7,13 +7,11 @@ import numpy as np
 
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.inputs import frames
-from veilsearch.client.metrics import distances
+from veilsearch.client.metrics import distances, emd, graphs
 from veilsearch.client.metrics.custom import Metric, custom_space
-from veilsearch.client.metrics.emd import emd_space
 from veilsearch.client.metrics.forms import Categories, Label, Layout, Sets, Text
-from veilsearch.client.metrics.graphs import graph_space
 from veilsearch.client.metrics.hashes import Hashes, HexHashes, packed
-from veilsearch.client.metrics.signatures import as_array
+from veilsearch.client.metrics.signatures import Signatures, as_array
 from veilsearch.client.metrics.space import Space
 from veilsearch.client.metrics.vectors import Bits, Directions, Vectors
 
@@ -51,8 +49,12 @@ METRICS: dict[str, dict[str, Callable[[int | None], Space]]] = {
         "categories": lambda width: Space(Categories(width), distances.jaccard_categories),
     },
     "edit": {"strings": lambda width: Space(Text(None), distances.edits)},
-    "emd": {"signatures": emd_space},
-    "graph": {"graphs": graph_space},
+    "emd": {
+        "signatures": lambda width: Space(
+            Signatures(width), emd.distances, lower_bounds=emd.lower_bounds, absolute_slack=1e-12
+        )
+    },
+    "graph": {"graphs": lambda width: Space(graphs.Graphs(None), graphs.distances)},
 }
 ANY_LENGTH = {"edit"}
 NOT_METRICS = {"dot"}
@@ -65,6 +67,7 @@ def built_in(metric: object) -> str:
 
 
 def open_space(metric: str | Metric, layout: Layout) -> Space:
+    """The space of a metric, named or a user's own, over objects with this layout."""
     if isinstance(metric, Metric):
         return custom_space(metric)
     if layout == CUSTOM:

@@ -21,7 +21,7 @@ _decode = msgspec.msgpack.Decoder(tuple[list[int], bytes, bytes]).decode  # size
 
 
 class Signature(NamedTuple):
-    """Points, a row each, and their weights, of which only the proportions matter."""
+    """An object of the metric "emd": points, a row each, and their weights, whose sum does not matter."""
 
     points: Any
     weights: Any

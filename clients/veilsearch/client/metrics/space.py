@@ -17,9 +17,11 @@ def _unchanged(distances: Matrix) -> Matrix:
 
 @dataclass(frozen=True)
 class Space:
+    """Objects of one form under one distance. `open_space` gives the one for a collection."""
+
     form: Form
-    # From each of one batch to each of another. A pair's distance never depends on the rest of the batches,
-    # or equal objects would not tie.
+    # A matrix, from each object of one batch to each of another. A pair's distance never depends on the rest
+    # of the batches, or equal objects would not tie.
     distances: Callable[[Batch, Batch], Matrix]
     # Where users' distance is not a metric but grows with one, schemes work in the metric, and convert.
     to_reported: Callable[[Matrix], Matrix] = _unchanged

@@ -33,7 +33,7 @@ class AnchorOptions(Options, frozen=True):
 
 
 class _Counted(IndexRoot, kw_only=True):
-    replaced: int = 0  # anchors, since the build; it is stored after the table
+    replaced: int = 0  # how many anchors were replaced since the build; in the format it follows the table
 
 
 class AnchorRoot(_Counted):

@@ -27,7 +27,7 @@ VALUES_AT_ONCE = 1 << 22
 PROBES, PROBE_REACHES = 4, (0.25, 0.5, 1.0)  # points around a query, and how far they go, as shares of w
 
 
-class Plan(msgspec.Struct, frozen=True, array_like=True):
+class LshPlan(msgspec.Struct, frozen=True, array_like=True):
     width: float  # the paper's w
     hashes: int  # e
     tables: int  # λ
@@ -41,7 +41,7 @@ def chance_of_meeting(distances: Matrix, width: float, hashes: int, tables: int)
     return np.asarray(1 - (1 - collision**hashes) ** tables)
 
 
-def plan(vectors: Matrix, near: Matrix, recall: float, tables: int | None = None) -> Plan:
+def plan(vectors: Matrix, near: Matrix, recall: float, tables: int | None = None) -> LshPlan:
     """The plan that reaches `recall` and examines least.
 
     `near` holds the distances from a sample of the vectors to those of their true neighbours.
@@ -52,21 +52,21 @@ def plan(vectors: Matrix, near: Matrix, recall: float, tables: int | None = None
         near = far[far > 0][:1] if far.any() else np.ones(1)
     near = np.quantile(near, (np.arange(256) + 0.5) / 256) if np.count_nonzero(near) > 256 else near
 
-    def fitted(hashes: int, tables: int) -> tuple[float, Plan]:
+    def fitted(hashes: int, tables: int) -> tuple[float, LshPlan]:
         low, high = float(near[near > 0].min()) / 2, float(near.max()) * 1e4
         while high > low * 1.002:
             middle = low * (high / low) ** 0.5
             enough = chance_of_meeting(near, middle, hashes, tables).mean() >= recall
             low, high = (low, middle) if enough else (middle, high)
         share = float(chance_of_meeting(far, high, hashes, tables).mean())
-        return share + TABLE_PRICE * tables, Plan(high, hashes, tables, os.urandom(16))
+        return share + TABLE_PRICE * tables, LshPlan(high, hashes, tables, os.urandom(16))
 
     choices = (fitted(hashes, count) for count in ([tables] if tables else TABLES) for hashes in HASHES)
     return min(choices, key=lambda choice: choice[0])[1]
 
 
 class Lsh:
-    def __init__(self, secret: bytes, plan: Plan, dimensions: int) -> None:
+    def __init__(self, secret: bytes, plan: LshPlan, dimensions: int) -> None:
         self._plan = plan
         self._keys, self._directions, self._offsets = _functions(secret, plan, dimensions)
 
@@ -106,7 +106,7 @@ def _tagged(key: bytes, cells: list[bytes]) -> bytes:
 
 
 @lru_cache(4)
-def _functions(secret: bytes, plan: Plan, dimensions: int) -> tuple[list[bytes], Matrix, Matrix]:
+def _functions(secret: bytes, plan: LshPlan, dimensions: int) -> tuple[list[bytes], Matrix, Matrix]:
     count = plan.tables * plan.hashes
     seed = sealing.derive(secret, "lsh functions", plan.salt)
     uniform = draws.uniform(seed, (dimensions + 1) * count).reshape(-1, count)

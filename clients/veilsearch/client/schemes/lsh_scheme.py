@@ -4,7 +4,7 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
-from veilsearch.client.schemes.lsh import Lsh, Plan
+from veilsearch.client.schemes.lsh import Lsh, LshPlan
 from veilsearch.client.schemes.table_scheme import IndexRoot, TableScheme
 
 Recall = Annotated[float, msgspec.Meta(gt=0, lt=1)]  # of the ten nearest
@@ -12,7 +12,7 @@ Tables = Annotated[int, msgspec.Meta(ge=1, le=256)]
 
 
 class LshRoot(IndexRoot):
-    plan: Plan
+    plan: LshPlan
     planned_for: int  # how many records there were
 
 

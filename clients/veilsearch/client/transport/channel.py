@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -47,12 +48,12 @@ PROXY_REFUSALS = {
 }
 CLOSING_S = 5
 
-_grpc_process: list[int] = []  # the process that first used gRPC, whose threads a fork does not copy
+_grpc_process = cache(os.getpid)  # the process that first used gRPC, whose threads a fork does not copy
 
 
 @dataclass(eq=False)
-class Watch:
-    """One call in progress."""
+class ActiveCall:
+    """A call in progress, and when the service last spoke in it."""
 
     address: str
     channel: grpc.Channel
@@ -77,9 +78,7 @@ class Channel:
         timeout_s: float,
         reached: set[str],
     ) -> None:
-        if not _grpc_process:
-            _grpc_process.append(os.getpid())
-        if _grpc_process[0] != os.getpid():
+        if _grpc_process() != os.getpid():
             raise Unavailable('gRPC does not survive a fork; start worker processes with the "spawn" method')
         self._credentials, self._timeout_s = credentials, timeout_s
         order = random.SystemRandom().sample(addresses, len(addresses))
@@ -88,14 +87,14 @@ class Channel:
         self._address = order[0]
         self._failed: set[str] = set()  # since the last call that was answered
         self._reached = reached
-        self._watches: set[Watch] = set()
+        self._watches: set[ActiveCall] = set()
         self._closed = threading.Event()
         self._watchdog = threading.Thread(target=self._watch, name="veilsearch-deadlines", daemon=True)
         self._watchdog.start()
 
     @contextmanager
-    def call(self) -> Iterator[Watch]:
-        watch = Watch(address := self._address, self._channels[address])
+    def call(self) -> Iterator[ActiveCall]:
+        watch = ActiveCall(address := self._address, self._channels[address])
         self._watches.add(watch)
         try:
             yield watch
@@ -113,17 +112,12 @@ class Channel:
             self._watches.discard(watch)
 
     def close(self) -> None:
-        """The watchdog does it, out of reach of Ctrl-C: gRPC hangs at exit if a close was interrupted."""
+        """Close in the watchdog's thread, which Ctrl-C cannot interrupt, or gRPC would hang at exit."""
         self._closed.set()
         if threading.current_thread() is not self._watchdog:  # as it may be, when garbage is collected
             self._watchdog.join(CLOSING_S)
 
     def _watch(self) -> None:
-        self._enforce_deadlines()
-        for channel in self._channels.values():
-            channel.close()
-
-    def _enforce_deadlines(self) -> None:
         while not self._closed.wait(min(self._timeout_s / 20, 0.25)):
             overdue = time.monotonic() - self._timeout_s
             for watch in self._watches.copy():
@@ -134,17 +128,21 @@ class Channel:
                     if watch.channel is self._channels[watch.address]:
                         self._channels[watch.address] = connect(watch.address, self._credentials)
                     watch.channel.close()
+        for channel in self._channels.values():
+            channel.close()
 
     def _leave(self, address: str) -> None:
         self._failed.add(address)
         if self._address == address:  # or another thread has moved on already
             self._address = self._after[address]
 
-    def _explain(self, watch: Watch, error: Any) -> VeilsearchError:
-        """Only a status with the service's mark is its answer. gRPC or a proxy has made up any other."""
+    def _explain(self, watch: ActiveCall, error: Any) -> VeilsearchError:
+        """The error for a failed call. A status without REFUSED came from gRPC or a proxy, not a service."""
         status, details = (error.code().name, error.details() or "") if error else ("CANCELLED", "")
         refused = bool(error) and REFUSED in (error.trailing_metadata() or ())
-        if not watch.timed_out and (final := _final(watch.address, status, details, refused=refused)):
+        if not watch.timed_out and (
+            final := _permanent_error(watch.address, status, details, refused=refused)
+        ):
             return final
         self._leave(watch.address)
         others_left = len(self._failed) < len(self._channels)
@@ -202,7 +200,7 @@ def cause_of(details: str) -> str:
     return printable(details.rpartition("last error: ")[2][:200])
 
 
-def _final(address: str, status: str, details: str, *, refused: bool) -> VeilsearchError | None:
+def _permanent_error(address: str, status: str, details: str, *, refused: bool) -> VeilsearchError | None:
     """The error for a failure that another try would not mend."""
     if refused and status == "INTERNAL":  # the service failed partway, perhaps after a commit
         return Unanswered(*refusal(status, details).args)
@@ -222,7 +220,7 @@ def _final(address: str, status: str, details: str, *, refused: bool) -> Veilsea
 def _advice(cause: str, *, secure: bool) -> str:
     if "CERTIFICATE_VERIFY_FAILED" in cause:
         return "its certificate is not trusted or has expired, so check the CA file"
-    if "verification" in cause.lower():
+    if "verification" in cause.lower() or "not in peer certificate" in cause:  # by gRPC's version
         return "its certificate is not for this host name"
     if "handshake" in cause.lower() and secure:
         return "it may not use TLS, so try grpc://"

@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 from veilsearch.client.errors import IntegrityError, InvalidInput, Unavailable, VeilsearchError
 from veilsearch.client.transport.base import Interrupted, Transport, Unanswered
 from veilsearch.client.transport.meter import LinkTimes, Meter
+from veilsearch.v1.batches import by_size
 from veilsearch.v1.blobs_pb2 import GetRequest, PutRequest
 from veilsearch.v1.index_pb2 import DropRequest, ListReply, ListRequest, ReadReply, ReadRequest, WriteRequest
 from veilsearch.v1.limits import PART_BYTES
@@ -65,7 +66,8 @@ class Driver:
 
     def solve(self, problems: Iterable[Problem], meter: Meter) -> list[Solution]:
         """A solution for each problem, in one round. They are unchecked: a disguise checks its own."""
-        requests = list(_solve_requests(problems))
+        batches = by_size(problems, Problem.ByteSize, PART_BYTES, PROBLEMS_PER_REQUEST)
+        requests = [SolveRequest(problems=batch) for batch in batches]
         replies = self._round(lambda: self._transport.solve(list(_counted(requests, meter))), meter)
         meter.bytes_received += sum(reply.ByteSize() for reply in replies)
         if [len(reply.solutions) for reply in replies] != [len(request.problems) for request in requests]:
@@ -121,18 +123,6 @@ def _counted(messages: Iterable[M], meter: Meter) -> Iterator[M]:
     for message in messages:
         meter.bytes_sent += message.ByteSize()
         yield message
-
-
-def _solve_requests(problems: Iterable[Problem]) -> Iterator[SolveRequest]:
-    request, size = SolveRequest(), 0
-    for problem in problems:
-        request.problems.append(problem)
-        size += problem.ByteSize()
-        if size >= PART_BYTES or len(request.problems) == PROBLEMS_PER_REQUEST:
-            yield request
-            request, size = SolveRequest(), 0
-    if request.problems:
-        yield request
 
 
 def _close(transport: Transport, process: int) -> None:

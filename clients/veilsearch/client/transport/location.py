@@ -51,7 +51,7 @@ class Location(NamedTuple):
 
 
 def _addresses(listed: str, default_port: int, last_port: int) -> list[Address]:
-    """None at all if any is malformed."""
+    """The addresses in a list with commas, sorted; or an empty list if any is malformed."""
     with suppress(ValueError):
         found = set()
         for address in listed.split(","):

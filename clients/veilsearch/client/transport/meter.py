@@ -10,7 +10,7 @@ from typing import NamedTuple
 from veilsearch.client.results import Cost
 
 SHORT_ROUND_S = 0.001  # loopback is quicker than this
-# One round on a busy machine can take this long with no link to blame. The quickest of n can take an n-th.
+# A busy machine can delay one round by this much on any link, and the quickest of n rounds by an n-th of it.
 BUSY_ROUND_S = 0.05
 ASSUMED_BYTE_S, LEAST_BYTE_S = 8 / 10e6, 8 / 10e9  # 10 Mbit/s until measured, and at most 10 Gbit/s
 GROUP_ROUNDS, TELLING_BYTES = 16, 8192  # bandwidth comes from the smallest and the largest rounds
@@ -18,6 +18,8 @@ GROUP_ROUNDS, TELLING_BYTES = 16, 8192  # bandwidth comes from the smallest and 
 
 @dataclass
 class Meter:
+    """The running totals of one operation."""
+
     rounds: int = 0
     bytes_sent: int = 0
     bytes_received: int = 0

@@ -5,7 +5,7 @@ import re
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import grpc
 
 from veilsearch.client.errors import IntegrityError, InvalidInput
-from veilsearch.client.transport.channel import Channel, Watch, tls
+from veilsearch.client.transport.channel import ActiveCall, Channel, tls
 from veilsearch.client.transport.location import Location
 from veilsearch.v1.blobs_pb2 import GetRequest, PutRequest
 from veilsearch.v1.blobs_pb2_grpc import BlobStoreStub
@@ -138,17 +138,15 @@ class RemoteTransport:
     def _challenged(self, method: str, answer: Callable[[bytes], Any]) -> list[Any]:
         """The replies to a call in which the service speaks first, without its heartbeats."""
         with self._index.call() as watch:
-            start = partial(getattr(IndexServiceStub(watch.channel), method), timeout=LONGEST_CALL_S)
-            stream, replies = _Stream(watch.channel, partial(start, metadata=self._metadata)), []
-            try:
+            call, replies = getattr(IndexServiceStub(watch.channel), method), []
+            start = partial(call, timeout=LONGEST_CALL_S, metadata=self._metadata)
+            with closing(_Stream(watch.channel, start)) as stream:
                 stream.outbox.put(answer(next(stream.replies).challenge))
                 for reply in stream.replies:
                     watch.progress()
                     if reply.WhichOneof("kind"):
                         replies.append(reply)
-                return replies
-            finally:
-                stream.close()
+            return replies
 
     def _read_stream(self, channel: grpc.Channel, size: int) -> _Stream:
         """An idle stream with room for that many bytes of requests, or else a new one."""
@@ -164,7 +162,7 @@ class RemoteTransport:
         )
 
 
-def _replies(stream: _Stream, request: ReadRequest, watch: Watch) -> list[ReadReply]:
+def _replies(stream: _Stream, request: ReadRequest, watch: ActiveCall) -> list[ReadReply]:
     replies: list[ReadReply] = []
     allowance = len(request.addresses) // ADDRESS_BYTES
     allowance += sum(4 * lookup.limit + 1 for lookup in request.lookups)  # their pages and answers
@@ -178,7 +176,7 @@ def _replies(stream: _Stream, request: ReadRequest, watch: Watch) -> list[ReadRe
 
 
 @contextmanager
-def _feeding(requests: Iterable[T], watch: Watch) -> Iterator[Iterator[T]]:
+def _feeding(requests: Iterable[T], watch: ActiveCall) -> Iterator[Iterator[T]]:
     """gRPC draws requests in a thread of its own, which hides errors and outlives a broken call.
 
     That thread must be done before the call is repeated, or both would read the same file of the user's.

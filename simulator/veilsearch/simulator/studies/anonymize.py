@@ -21,7 +21,7 @@ from veilsearch.anonymize.neighbours import Index, KdTree, MinHashTables, Simila
 from veilsearch.anonymize.transactions import Matrix, Rows, Transactions
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.store.snapshot import Progress
-from veilsearch.simulator.studies.report import Panel, Report, Run
+from veilsearch.simulator.studies.report import Panel, Run, StudyReport
 
 QUERIES = 200
 NEIGHBOURS = 10
@@ -51,7 +51,7 @@ INDEXES: dict[tuple[str, str], Callable[[Matrix, np.random.Generator], Index]] =
 
 
 @dataclass(frozen=True)
-class Settings:
+class AnonymizeSettings:
     data: str
     sensitive: list[str]  # if empty, each repeat draws `draw` items
     draw: int
@@ -65,15 +65,15 @@ class Settings:
 
 def run_study(
     baskets: Sequence[Collection[str]],
-    settings: Settings,
+    settings: AnonymizeSettings,
     out: Path | None,
     progress: Progress,
-) -> Report:
+) -> StudyReport:
     # Random grouping is the yardstick for KL, so it always runs.
     methods = list(dict.fromkeys([*(settings.methods or METHODS), "random"]))
     for name in methods:
         find_method(name)
-    report = Report("anonymize", asdict(settings), out)
+    report = StudyReport("anonymize", asdict(settings), out)
     method_runs: list[Run] = []
     release_runs: list[Run] = []
     index_runs: list[Run] = []
@@ -110,7 +110,7 @@ def run_study(
     return report
 
 
-def _draw(baskets: Sequence[Collection[str]], settings: Settings, seed: list[int]) -> list[str]:
+def _draw(baskets: Sequence[Collection[str]], settings: AnonymizeSettings, seed: list[int]) -> list[str]:
     """Items drawn uniformly from those that every degree in the study can hide."""
     counts, p = Counter(chain.from_iterable(baskets)), max(settings.degrees)
     eligible = sorted(item for item, count in counts.items() if count * p <= len(baskets))

@@ -11,7 +11,7 @@ from veilsearch.client import InvalidInput, Result
 from veilsearch.client.schemes import DEFAULT_SCHEME, SCHEMES, scheme_class
 from veilsearch.client.store.snapshot import Progress
 from veilsearch.simulator.link import Link
-from veilsearch.simulator.studies.report import Panel, Report, Run
+from veilsearch.simulator.studies.report import Panel, Run, StudyReport
 from veilsearch.simulator.studies.testbed import KB, Deployment, Testbed
 from veilsearch.simulator.studies.workload import Sampling, Workload
 
@@ -22,7 +22,7 @@ EXACT_GAIN, APPROXIMATE_GAIN, LEAST_RECALL = 1.5, 2.0, 0.9
 
 
 @dataclass(frozen=True)
-class Settings(Sampling):
+class CompareSettings(Sampling):
     link_name: str
     link: Link
     schemes: list[str]  # if empty, all
@@ -32,15 +32,15 @@ class Settings(Sampling):
 
 def run_study(
     workload: Workload,
-    settings: Settings,
+    settings: CompareSettings,
     deployment: Deployment | None,
     out: Path | None,
     progress: Progress,
-) -> Report:
+) -> StudyReport:
     for name in set(settings.schemes) - SCHEMES.keys():
         scheme_class(name)  # refuses it
     names = list(dict.fromkeys([*(settings.schemes or SCHEMES), EVERYTHING]))
-    report = Report("compare", asdict(settings), out)
+    report = StudyReport("compare", asdict(settings), out)
     k = min(settings.k, len(workload.records))
     bars = [[np.partition(workload.distances(q), k - 1)[k - 1] for q in batch] for batch in workload.repeats]
     runs: dict[str, list[Run]] = {}

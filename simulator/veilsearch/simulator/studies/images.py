@@ -13,7 +13,7 @@ from veilsearch.simulator.studies.images_corpus import FEWEST_PICTURES, Corpus, 
 from veilsearch.simulator.studies.images_growth import add_growth
 from veilsearch.simulator.studies.images_privacy import add_privacy
 from veilsearch.simulator.studies.images_solver import add_solvers
-from veilsearch.simulator.studies.report import Report
+from veilsearch.simulator.studies.report import StudyReport
 from veilsearch.simulator.studies.testbed import Testbed
 
 PARTS = ("growth", "solver", "privacy")
@@ -21,7 +21,7 @@ MOST_POINTS = 256  # a palette holds no more colours, and the affine disguise ta
 
 
 @dataclass(frozen=True)
-class Settings:
+class ImageSettings:
     parts: Sequence[str]
     sizes: Sequence[int]  # of the collection; the part on privacy takes the largest
     points: Sequence[int]  # in a signature
@@ -39,10 +39,10 @@ class Settings:
             raise InvalidInput(f"signatures in this study have from 1 to {MOST_POINTS} points")
 
 
-def run_study(folder: Path, settings: Settings, out: Path | None, progress: Progress) -> Report:
+def run_study(folder: Path, settings: ImageSettings, out: Path | None, progress: Progress) -> StudyReport:
     """It runs on services of its own, since every scheme in it shows the server much of the data."""
     corpus = Corpus(folder, settings.seed, progress)
-    report, rng = Report("images", asdict(settings), out), np.random.default_rng(settings.seed)
+    report, rng = StudyReport("images", asdict(settings), out), np.random.default_rng(settings.seed)
     sizes, wanted = settings.sizes, settings.queries * settings.repeats
 
     def by_repeat(numbers: Numbers) -> list[Numbers]:

@@ -9,7 +9,7 @@ from veilsearch.client.metrics import Matrix
 from veilsearch.client.store.snapshot import Progress
 from veilsearch.simulator.link import PROFILES
 from veilsearch.simulator.studies.images_corpus import Corpus, Numbers
-from veilsearch.simulator.studies.report import Panel, Report, Run, narrowed
+from veilsearch.simulator.studies.report import Panel, Run, StudyReport, narrowed
 from veilsearch.simulator.studies.testbed import KB, Testbed
 from veilsearch.simulator.studies.workload import Workload, as_given
 
@@ -21,7 +21,11 @@ BY = ["search", "images"]
 
 
 def add_growth(
-    report: Report, testbed: Testbed, corpus: Corpus, samples: dict[int, list[Numbers]], progress: Progress
+    report: StudyReport,
+    testbed: Testbed,
+    corpus: Corpus,
+    samples: dict[int, list[Numbers]],
+    progress: Progress,
 ) -> None:
     """`samples` gives, for each size of collection, the images that each repeat searches by."""
     runs: list[Run] = []

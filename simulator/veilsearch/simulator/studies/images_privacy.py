@@ -12,7 +12,7 @@ from veilsearch.client.schemes.partial_hash.masks import Bits
 from veilsearch.client.store.snapshot import Progress
 from veilsearch.simulator.studies.images_corpus import EDITS, NEAR_DUPLICATES, RESHAPES, Corpus, Numbers
 from veilsearch.simulator.studies.images_guesses import GUESSES, CuriousServer, Outcome
-from veilsearch.simulator.studies.report import Panel, Report, Run
+from veilsearch.simulator.studies.report import Panel, Run, StudyReport
 from veilsearch.simulator.studies.testbed import KB, Testbed
 from veilsearch.simulator.studies.workload import Workload
 
@@ -36,7 +36,12 @@ class Trial:
 
 
 def add_privacy(
-    report: Report, testbed: Testbed, corpus: Corpus, size: int, repeats: list[Numbers], progress: Progress
+    report: StudyReport,
+    testbed: Testbed,
+    corpus: Corpus,
+    size: int,
+    repeats: list[Numbers],
+    progress: Progress,
 ) -> None:
     hashes = corpus.features("hash", size)
     trial = Trial(hashes, corpus.categories(size), corpus.copies(sum(map(len, repeats))), repeats)

@@ -10,8 +10,8 @@ from veilsearch.client.metrics.forms import boxed
 from veilsearch.client.store.snapshot import Progress
 from veilsearch.simulator.link import Link
 from veilsearch.simulator.studies.images_corpus import Corpus
-from veilsearch.simulator.studies.report import Panel, Report, Run
-from veilsearch.simulator.studies.testbed import KB, Built, Reader, Testbed
+from veilsearch.simulator.studies.report import Panel, Run, StudyReport
+from veilsearch.simulator.studies.testbed import KB, Querier, Testbed, TrialCollection
 from veilsearch.simulator.studies.workload import Workload, as_given
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ BY = ["solver", "points"]
 
 
 def add_solvers(
-    report: Report,
+    report: StudyReport,
     testbed: Testbed,
     corpus: Corpus,
     sizes: Sequence[int],
@@ -63,14 +63,16 @@ def add_solvers(
     )
 
 
-def _start_workers(testbed: Testbed, built: Built, workload: Workload) -> None:
+def _start_workers(testbed: Testbed, built: TrialCollection, workload: Workload) -> None:
     """The solver's workers start, and load each library, on first use. A batch gives them all some work."""
     with testbed.reader(built) as reader:
         for options in SOLVERS.values():
             reader.collection.query_many(as_given(workload.records[:K]), K, **options)
 
 
-def _measured(reader: Reader, workload: Workload, points: int, time_column: str) -> Iterator[tuple[Run, Run]]:
+def _measured(
+    reader: Querier, workload: Workload, points: int, time_column: str
+) -> Iterator[tuple[Run, Run]]:
     """For each solver and query, what it costs on any link, and how long it takes on this one."""
     reader.collection.warm()
     reader.ask_each(workload.warm_up, K)

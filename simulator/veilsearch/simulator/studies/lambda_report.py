@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
-from veilsearch.simulator.studies.report import Report, Run, spread
+from veilsearch.simulator.studies.report import Run, StudyReport, spread
 from veilsearch.simulator.studies.testbed import KB, Sample
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 FIXED, AUTO, PAPER = "fixed", "auto", "paper's EHI"
 
 
-class Setting(NamedTuple):
+class RoundPlan(NamedTuple):
     k: int
     plan: str
     nodes: int | str  # the value of `nodes_per_round`
@@ -32,20 +32,20 @@ class Sweep:
     round_s: float
     node_s: float
     formula: int
-    predicted_s: Mapping[Setting, float]
-    measured: Mapping[Setting, Sequence[Sample]]  # a mean for each repeat
+    predicted_s: Mapping[RoundPlan, float]
+    measured: Mapping[RoundPlan, Sequence[Sample]]  # a mean for each repeat
 
-    def mean_ms(self, setting: Setting) -> float:
+    def mean_ms(self, setting: RoundPlan) -> float:
         return 1e3 * Sample.mean(self.measured[setting]).seconds
 
-    def timed(self, k: int, plan: str) -> list[Setting]:
+    def timed(self, k: int, plan: str) -> list[RoundPlan]:
         return sorted(setting for setting in self.measured if setting[:2] == (k, plan))
 
-    def best(self, k: int, plan: str = FIXED) -> Setting:
+    def best(self, k: int, plan: str = FIXED) -> RoundPlan:
         return min(self.timed(k, plan), key=self.mean_ms)
 
 
-def write_report(report: Report, data: str, sweeps: Sequence[Sweep]) -> None:
+def write_report(report: StudyReport, data: str, sweeps: Sequence[Sweep]) -> None:
     ks = sorted({setting.k for setting in sweeps[0].measured})
     runs = [run for sweep in sweeps for run in _runs(sweep)]
     report.add("sweep", f"Every λ that was timed on {data}", runs, ("link", "k", "plan", "λ"))
@@ -85,7 +85,7 @@ def _summary(sweep: Sweep, k: int) -> Run:
         "τ_rtl (ms)": 1e3 * sweep.round_s,
         "τ_node (ms)": 1e3 * sweep.node_s,
         "formula λ": sweep.formula,
-        "formula (ms)": sweep.mean_ms(Setting.fixed(k, sweep.formula)),
+        "formula (ms)": sweep.mean_ms(RoundPlan.fixed(k, sweep.formula)),
         "best λ": sweep.best(k).nodes,
         "best (ms)": best_ms,
         "auto (ms)": auto_ms,
@@ -96,7 +96,7 @@ def _summary(sweep: Sweep, k: int) -> Run:
 
 
 def _draw(axes: "Axes", sweep: Sweep, k: int) -> None:
-    def spread_ms(setting: Setting) -> tuple[float, float, float]:
+    def spread_ms(setting: RoundPlan) -> tuple[float, float, float]:
         return spread([1e3 * sample.seconds for sample in sweep.measured[setting]])
 
     modelled = sorted(setting for setting in sweep.predicted_s if setting[:2] == (k, FIXED))

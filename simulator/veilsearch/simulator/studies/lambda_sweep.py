@@ -22,9 +22,9 @@ from veilsearch.client.metrics import Batch
 from veilsearch.client.store.snapshot import Progress
 from veilsearch.simulator.link import Link
 from veilsearch.simulator.studies import published
-from veilsearch.simulator.studies.lambda_report import AUTO, PAPER, Setting, Sweep, write_report
-from veilsearch.simulator.studies.report import Report
-from veilsearch.simulator.studies.testbed import Built, Deployment, Reader, Sample, Testbed
+from veilsearch.simulator.studies.lambda_report import AUTO, PAPER, RoundPlan, Sweep, write_report
+from veilsearch.simulator.studies.report import StudyReport
+from veilsearch.simulator.studies.testbed import Deployment, Querier, Sample, Testbed, TrialCollection
 from veilsearch.simulator.studies.workload import Sampling, Workload
 
 T = TypeVar("T")
@@ -38,12 +38,12 @@ BUSY_SHARE, MOST_WORKERS = 0.15, 24  # clients run at once while the machine wou
 
 
 @dataclass(frozen=True)
-class Settings(Sampling):
+class LambdaSettings(Sampling):
     links: Mapping[str, Link]
     ks: list[int]
 
 
-class _Times(NamedTuple):
+class _LinkModel(NamedTuple):
     round_s: float
     byte_s: float
 
@@ -57,9 +57,9 @@ class _Times(NamedTuple):
 class _Recorder:
     """The rounds and bytes of the workload's queries on an unshaped link, each query asked once."""
 
-    def __init__(self, workload: Workload, ours: Reader, papers: Reader) -> None:
+    def __init__(self, workload: Workload, ours: Querier, papers: Querier) -> None:
         self._workload, self._ours, self._papers = workload, ours, papers
-        self._samples: dict[tuple[Setting, int, int], Sample] = {}
+        self._samples: dict[tuple[RoundPlan, int, int], Sample] = {}
         ours.collection.warm()
         # With λ = 1 each round fetches one node.
         singly = [
@@ -68,7 +68,7 @@ class _Recorder:
         ]
         self.node_bytes, self.paper_node_bytes = (sample.nbytes / sample.rounds for sample in singly)
 
-    def mean(self, setting: Setting, queries: int) -> Sample:
+    def mean(self, setting: RoundPlan, queries: int) -> Sample:
         reader, samples = self._papers if setting.plan == PAPER else self._ours, []
         for repeat, batch in enumerate(self._workload.repeats):
             for row, query in enumerate(batch[:queries]):
@@ -77,29 +77,29 @@ class _Recorder:
                 samples.append(self._samples[key])
         return Sample.mean(samples)
 
-    def ladder(self, k: int, queries: int) -> Iterator[Setting]:
+    def ladder(self, k: int, queries: int) -> Iterator[RoundPlan]:
         start = LADDER.index(FIRST_NODES)
         for nodes in LADDER[start:]:
-            yield (setting := Setting.fixed(k, nodes))
+            yield (setting := RoundPlan.fixed(k, nodes))
             if self.mean(setting, queries).rounds == 1 and nodes > FIRST_NODES:
                 break
         for nodes in reversed(LADDER[:start]):
-            yield (setting := Setting.fixed(k, nodes))
+            yield (setting := RoundPlan.fixed(k, nodes))
             if self.mean(setting, queries).rounds > MOST_ROUNDS:
                 break
 
 
 def run_study(
     workload: Workload,
-    settings: Settings,
+    settings: LambdaSettings,
     deployment: Deployment | None,
     out: Path | None,
     progress: Progress,
-) -> Report:
-    report = Report("lambda", asdict(settings), out)
+) -> StudyReport:
+    report = StudyReport("lambda", asdict(settings), out)
     with ExitStack() as stack:
 
-        def build(testbed: Testbed) -> tuple[Built, Built]:
+        def build(testbed: Testbed) -> tuple[TrialCollection, TrialCollection]:
             ours = stack.enter_context(testbed.built(workload, "ehi"))
             return ours, stack.enter_context(
                 testbed.built(workload, "ehi", **published.ehi_options(workload))
@@ -130,8 +130,8 @@ class _Sweeper:
     workload: Workload
     recorder: _Recorder
     testbed: Testbed
-    ours: Built
-    papers: Built
+    ours: TrialCollection
+    papers: TrialCollection
     shared_link: bool  # a real link's bandwidth would be split between clients that ran at once
 
     def sweep(self, name: str, link: Link, ks: list[int], progress: Callable[[int, int], None]) -> Sweep:
@@ -139,11 +139,14 @@ class _Sweeper:
         times, recorder = self._probe(link), self.recorder
         queries = max(FEWEST_QUERIES, int(REPEAT_S / times.round_s))
         formula = times.formula(recorder.node_bytes)
-        recorded: dict[Setting, Sample] = {}
-        timed: list[Setting] = []
+        recorded: dict[RoundPlan, Sample] = {}
+        timed: list[RoundPlan] = []
         for k in ks:
             ladder = list(recorder.ladder(k, queries))
-            always = [Setting.fixed(k, formula), Setting(k, PAPER, times.formula(recorder.paper_node_bytes))]
+            always = [
+                RoundPlan.fixed(k, formula),
+                RoundPlan(k, PAPER, times.formula(recorder.paper_node_bytes)),
+            ]
             recorded |= {setting: recorder.mean(setting, queries) for setting in ladder + always}
             ladder.sort(key=lambda setting: times.predict_s(recorded[setting]))
             limit_s = SLOWEST * times.predict_s(recorded[ladder[0]])
@@ -152,7 +155,7 @@ class _Sweeper:
                 for setting in ladder
                 if int(setting.nodes).bit_count() == 1 and times.predict_s(recorded[setting]) <= limit_s
             ]
-            timed += dict.fromkeys([*always, Setting(k, AUTO, "auto"), *ladder[:CLOSEST], *coarse])
+            timed += dict.fromkeys([*always, RoundPlan(k, AUTO, "auto"), *ladder[:CLOSEST], *coarse])
 
         predicted_s = {setting: times.predict_s(sample) for setting, sample in recorded.items()}
         idle = np.mean([predicted_s[s] / recorded[s].seconds for s in timed if s in recorded])
@@ -161,7 +164,7 @@ class _Sweeper:
         node_s = recorder.node_bytes * times.byte_s
         return Sweep(name, times.round_s, node_s, formula, predicted_s, measured)
 
-    def _probe(self, link: Link) -> _Times:
+    def _probe(self, link: Link) -> _LinkModel:
         """τ_rtl from empty rounds, and the time of a byte from large ones."""
         with self.testbed.reader(self.ours, link) as reader:
             reader.collection.warm()
@@ -173,16 +176,18 @@ class _Sweeper:
             round_s, query = median(empty_s), self.workload.warm_up[0]
             large = [reader.ask(query, 1, nodes_per_round=PROBE_NODES)[1] for _ in range(PROBES)]
         byte_s = median((s.seconds - s.cpu_s - s.rounds * round_s) / s.nbytes for s in large)
-        return _Times(round_s, max(byte_s, 1e-10))  # the transfer of a tiny collection is lost in the noise
+        return _LinkModel(
+            round_s, max(byte_s, 1e-10)
+        )  # the transfer of a tiny collection is lost in the noise
 
     def _time(
         self,
         link: Link,
-        timed: list[Setting],
+        timed: list[RoundPlan],
         queries: int,
         workers: int,
         progress: Callable[[int, int], None],
-    ) -> dict[Setting, list[Sample]]:
+    ) -> dict[RoundPlan, list[Sample]]:
         """The mean of each repeat. Every setting has a client and a proxy to itself."""
         repeats = self.workload.repeats
         with ExitStack() as stack:
@@ -195,16 +200,16 @@ class _Sweeper:
                 for setting in timed
             }
 
-            def ask(setting: Setting, batch: Batch) -> Sample:
+            def ask(setting: RoundPlan, batch: Batch) -> Sample:
                 return readers[setting].ask_each(batch, setting.k, nodes_per_round=setting.nodes)[1]
 
-            def warm(setting: Setting) -> None:
+            def warm(setting: RoundPlan) -> None:
                 if setting.plan != PAPER:
                     readers[setting].collection.warm()
                 ask(setting, self.workload.warm_up[: queries if setting.plan == AUTO else 1])
 
             _in_parallel([partial(warm, setting) for setting in timed], workers)
-            means: dict[Setting, list[Sample]] = {setting: [] for setting in timed}
+            means: dict[RoundPlan, list[Sample]] = {setting: [] for setting in timed}
             for done, batch in enumerate(repeats, 1):
                 progress(done, len(repeats) + 1)
                 # Settings that cannot run at once take turns at each query, in a changing order, so that a

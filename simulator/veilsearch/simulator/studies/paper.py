@@ -10,7 +10,7 @@ import numpy as np
 
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.metrics import Batch
-from veilsearch.client.metrics.registry import NOT_METRICS
+from veilsearch.client.metrics.registry import NOT_METRICS, built_in
 from veilsearch.client.store.snapshot import Progress
 from veilsearch.simulator.studies import paper_methods as methods
 from veilsearch.simulator.studies import published
@@ -25,12 +25,12 @@ from veilsearch.simulator.studies.paper_methods import (
     WIRE,
     Bench,
     Measured,
-    Method,
+    PaperMethod,
 )
 from veilsearch.simulator.studies.published import paper_name
-from veilsearch.simulator.studies.report import Panel, Report, Run, narrowed
+from veilsearch.simulator.studies.report import Panel, Run, StudyReport, narrowed
 from veilsearch.simulator.studies.testbed import Deployment, Testbed
-from veilsearch.simulator.studies.workload import Workload, check_metric
+from veilsearch.simulator.studies.workload import Workload
 
 ANCHORS = (20, 50, 100, 200, 500)  # those of Table 7
 CANDIDATES, ORDERS = (50, 100, 200, 500, 1000, 2000), (1, 4, 16, 64, 256)
@@ -40,7 +40,7 @@ PUBLISHED = "published KB"
 
 
 @dataclass(frozen=True)
-class Settings:
+class PaperSettings:
     metrics: dict[str, str]  # by file name; the sweeps use the last
     sizes: list[int]  # of the synthetic sets
     queries: int
@@ -49,19 +49,18 @@ class Settings:
 
     def __post_init__(self) -> None:
         for metric in self.metrics.values():
-            check_metric(metric)
-            if metric in NOT_METRICS:
+            if built_in(metric) in NOT_METRICS:
                 raise InvalidInput(f"{metric} is not a metric, as the paper's methods need; choose another")
 
 
 def run_study(
     files: Mapping[str, Sequence[Any] | Batch],
-    settings: Settings,
+    settings: PaperSettings,
     deployment: Deployment | None,
     out: Path | None,
     progress: Progress,
-) -> Report:
-    report = Report("paper", asdict(settings), out)
+) -> StudyReport:
+    report = StudyReport("paper", asdict(settings), out)
     drawing = settings.queries, settings.repeats, settings.seed
     workloads = [Workload.hold_out(name, settings.metrics[name], files[name], *drawing) for name in files]
     with Testbed(deployment) as testbed:
@@ -115,12 +114,12 @@ def run_study(
     return report
 
 
-def _runs(bench: Bench, workload: Workload, method: Method, setting: Run) -> Iterator[Run]:
+def _runs(bench: Bench, workload: Workload, method: PaperMethod, setting: Run) -> Iterator[Run]:
     for measured in bench.measure(workload, method):
         yield from ({"method": method.label, **setting, **run} for run in measured.repeats)
 
 
-def _tables_5_and_6(report: Report, at_defaults: Mapping[tuple[str, str], Measured]) -> None:
+def _tables_5_and_6(report: StudyReport, at_defaults: Mapping[tuple[str, str], Measured]) -> None:
     runs = []
     for (data, method), measured in at_defaults.items():
         key = paper_name(data) or "", method
@@ -145,7 +144,7 @@ def _tables_5_and_6(report: Report, at_defaults: Mapping[tuple[str, str], Measur
         report.add("table6", "Table 6: build time and server time", indexes, by)
 
 
-def _table_7(report: Report, data: str, by_anchors: Iterable[Run]) -> None:
+def _table_7(report: StudyReport, data: str, by_anchors: Iterable[Run]) -> None:
     theirs = published.HASHING_ON_GFC if paper_name(data) == "GFC" else {}
     names = "published empty (%)", "published distance", PUBLISHED
     runs = [
@@ -159,7 +158,7 @@ def _table_7(report: Report, data: str, by_anchors: Iterable[Run]) -> None:
     )
 
 
-def _figure_8(report: Report, at_defaults: Mapping[tuple[str, str], Measured]) -> None:
+def _figure_8(report: StudyReport, at_defaults: Mapping[tuple[str, str], Measured]) -> None:
     shown = methods.DBH.label, methods.FDH.label, methods.DEFAULTS[-1].label
     ranks = {key: sorted(measured.ranks)[::-1] for key, measured in at_defaults.items() if key[1] in shown}
     title = "Figure 8: the rank of each query's result"
@@ -186,14 +185,14 @@ def _figure_8(report: Report, at_defaults: Mapping[tuple[str, str], Measured]) -
             axes.set_title(data, parse_math=False)
 
 
-def _figure(report: Report, number: int, varied: str, x: str, runs: Iterable[Run]) -> None:
+def _figure(report: StudyReport, number: int, varied: str, x: str, runs: Iterable[Run]) -> None:
     measures = COUNTED, WIRE, RATIO, RANK
     if kept := narrowed(runs, "method", x, *measures):
         panels = [Panel(x, measure, log_x=x != "N", log_y=measure != RATIO) for measure in measures]
         report.add(f"figure{number}", f"Figure {number}: {varied}", kept, ("method", x), panels)
 
 
-def _synthetic(size: int, settings: Settings) -> Workload:
+def _synthetic(size: int, settings: PaperSettings) -> Workload:
     rng, total = np.random.default_rng(settings.seed), size + settings.queries * (settings.repeats + 1)
     centres = rng.random((published.SYNTHETIC_CLUSTERS, published.SYNTHETIC_DIMENSIONS))
     points = rng.normal(centres[rng.integers(len(centres), size=total)], CLUSTER_DEVIATION).astype(np.float32)

@@ -21,7 +21,7 @@ from veilsearch.client.transport.meter import LinkTimes, Meter
 from veilsearch.simulator.studies import published
 from veilsearch.simulator.studies.baselines import Anony, Dbh
 from veilsearch.simulator.studies.report import Run
-from veilsearch.simulator.studies.testbed import KB, Reader, Testbed
+from veilsearch.simulator.studies.testbed import KB, Querier, Testbed
 from veilsearch.simulator.studies.workload import Workload
 
 COUNTED, WIRE = "KB, paper's count", "KB on the wire"
@@ -30,27 +30,27 @@ EMPTY, DISTANCE, RATIO, RANK = "empty (%)", "distance", "distance ratio", "rank"
 
 
 @dataclass(frozen=True)
-class Method:
+class PaperMethod:
     label: str
     scheme: str  # one of the registry's, or `anony` or `dbh`
     options: Mapping[str, Any] = field(default_factory=dict)
     cached: bool = True
 
-    def varied(self, label: str | None = None, **options: Any) -> "Method":
+    def varied(self, label: str | None = None, **options: Any) -> "PaperMethod":
         return replace(self, label=label or self.label, options={**self.options, **options})
 
 
-BRUTE, ANONY = Method("BRUTE", "brute"), Method("ANONY", "anony")
-DBH = Method("DBH", "dbh", {"anchors": published.ANCHORS})
+BRUTE, ANONY = PaperMethod("BRUTE", "brute"), PaperMethod("ANONY", "anony")
+DBH = PaperMethod("DBH", "dbh", {"anchors": published.ANCHORS})
 _ANCHORED = {"anchors": published.ANCHORS, "candidates": published.CANDIDATES}
-MPT = Method("MPT", "mpt", {**_ANCHORED, "buckets": "equal"})
-FDH = Method("FDH", "fdh", {**_ANCHORED, "bits": "balls"})
-DEFAULTS = [Method(f"{scheme}, our defaults", scheme) for scheme in ("ehi", "mpt", "fdh")]
+MPT = PaperMethod("MPT", "mpt", {**_ANCHORED, "buckets": "equal"})
+FDH = PaperMethod("FDH", "fdh", {**_ANCHORED, "bits": "balls"})
+DEFAULTS = [PaperMethod(f"{scheme}, our defaults", scheme) for scheme in ("ehi", "mpt", "fdh")]
 
 
-def ehi(workload: Workload) -> Method:
+def ehi(workload: Workload) -> PaperMethod:
     options = {**published.ehi_options(workload), "nodes_per_round": published.NODES_PER_ROUND}
-    return Method("EHI", "ehi", options, cached=False)
+    return PaperMethod("EHI", "ehi", options, cached=False)
 
 
 class _Outcome(NamedTuple):
@@ -72,7 +72,7 @@ class Bench:
         self.left_out: dict[str, str] = {}
 
     def measure(
-        self, workload: Workload, method: Method, queried_with: Sequence[Mapping[str, Any]] = ({},)
+        self, workload: Workload, method: PaperMethod, queried_with: Sequence[Mapping[str, Any]] = ({},)
     ) -> list[Measured]:
         """Build once, and query with each set of options. A method that refuses the data gives nothing."""
         try:
@@ -95,7 +95,7 @@ class Bench:
             self.left_out[f"{method.label} on {workload.name}{options}"] = str(error)
             return []
 
-    def _baseline(self, workload: Workload, method: Method) -> Measured:
+    def _baseline(self, workload: Workload, method: PaperMethod) -> Measured:
         space, objects, rng = workload.space, workload.prepared, np.random.default_rng(self._seed)
         started = time.perf_counter()
         index = (
@@ -112,7 +112,7 @@ class Bench:
         return _judge(workload, ask, build_s)
 
 
-def _traced(reader: Reader, method: Method, options: Mapping[str, Any], query: Batch) -> _Outcome:
+def _traced(reader: Querier, method: PaperMethod, options: Mapping[str, Any], query: Batch) -> _Outcome:
     """A query run a layer below `Collection.query`, which does not tell how many objects it fetched."""
     compared = 0
 

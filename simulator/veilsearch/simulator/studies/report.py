@@ -35,7 +35,7 @@ class Panel:
     same_y: bool = False  # as the first panel's
 
 
-class Report:
+class StudyReport:
     """Make it before the runs, so that a missing extra or an unusable folder is found at once."""
 
     def __init__(self, study: str, settings: Mapping[str, object], out: Path | None) -> None:

@@ -29,7 +29,7 @@ class Deployment:
     client_options: Mapping[str, Any] = field(default_factory=dict)
 
 
-class Built(NamedTuple):
+class TrialCollection(NamedTuple):
     name: str
     seconds: float
 
@@ -48,8 +48,8 @@ class Sample(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reader:
-    """A new client's hold on a collection, over a link that it has to itself."""
+class Querier:
+    """A new client that queries a collection, over a link that it has to itself."""
 
     collection: Collection
     proxy: Proxy | None
@@ -94,7 +94,7 @@ class Testbed:
         self._stack.close()
 
     @contextmanager
-    def built(self, workload: Workload, scheme: str, **options: Any) -> Iterator[Built]:
+    def built(self, workload: Workload, scheme: str, **options: Any) -> Iterator[TrialCollection]:
         """A collection of the workload's records, dropped however the block ends."""
         name, started = f"study-{secrets.token_hex(8)}", time.perf_counter()
         try:
@@ -103,7 +103,7 @@ class Testbed:
                 collection = builder.create_collection(name, workload.metric, scheme, **options)
                 collection.upsert(None, as_given(workload.records))
                 seconds = time.perf_counter() - started
-            yield Built(name, seconds)
+            yield TrialCollection(name, seconds)
         except BaseException as error:
             try:
                 with suppress(NotFound):
@@ -114,12 +114,14 @@ class Testbed:
         self._owner.drop_collection(name)
 
     @contextmanager
-    def reader(self, built: Built, link: Link = UNSHAPED, *, cached: bool = True) -> Iterator[Reader]:
+    def reader(
+        self, built: TrialCollection, link: Link = UNSHAPED, *, cached: bool = True
+    ) -> Iterator[Querier]:
         with ExitStack() as stack:
             proxy = stack.enter_context(Proxy(self._services.address, link)) if self._services else None
             location = f"grpc://{proxy.address}" if proxy else self._deployment.location
             client = stack.enter_context(self._client(location, **({} if cached else {"cache_bytes": 0})))
-            yield Reader(client.collection(built.name), proxy)
+            yield Querier(client.collection(built.name), proxy)
 
     @contextmanager
     def _client(self, location: str, **options: Any) -> Iterator[Client]:

@@ -8,8 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from veilsearch.client.errors import InvalidInput
-from veilsearch.client.metrics import METRICS, Batch, Matrix, Space, infer_layout, open_space
+from veilsearch.client.metrics import Batch, Matrix, Space, infer_layout, open_space
 from veilsearch.client.metrics.forms import boxed
+from veilsearch.client.metrics.registry import built_in
 
 
 @dataclass(frozen=True)
@@ -66,15 +67,10 @@ class Sampling:
     seed: int
 
     def __post_init__(self) -> None:
-        check_metric(self.metric)
+        built_in(self.metric)
 
     def hold_out(self, objects: Sequence[Any] | Batch) -> Workload:
         return Workload.hold_out(self.data, self.metric, objects, self.queries, self.repeats, self.seed)
-
-
-def check_metric(metric: str) -> None:
-    if metric not in METRICS:
-        raise InvalidInput(f"there is no metric {metric!r}; choose from {', '.join(METRICS)}")
 
 
 def as_given(objects: Batch) -> Any:

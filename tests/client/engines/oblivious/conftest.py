@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from veilsearch.client import Unavailable
+from veilsearch.client.engines.oblivious.engine import ObliviousEngine
 from veilsearch.v1.chain import address_of, split_addresses
 
 
@@ -34,7 +35,8 @@ class Tap:
     def take(self):
         """The calls so far, once any write-back has ended."""
         for engine in self._client._engines.values():
-            engine.client._wait()
+            if isinstance(engine, ObliviousEngine):
+                engine.client._wait()
         calls, self.calls = self.calls, []
         return calls
 

@@ -4,8 +4,8 @@ import msgspec
 import numpy as np
 
 from veilsearch.client.crypto.sealing import Kind, size_class
-from veilsearch.client.engines.oblivious.directory import LIVE, Change
-from veilsearch.client.engines.oblivious.finding import Sketch
+from veilsearch.client.engines.oblivious.directory import LIVE, JournalEntry
+from veilsearch.client.engines.oblivious.finding import Shortlister
 from veilsearch.client.engines.oblivious.layout import FRAMING_BYTES, Root, Shape
 from veilsearch.client.engines.oblivious.oram import Oram
 from veilsearch.client.engines.oblivious.tree import BUCKET_SLOTS, STASH_SLOTS, STASHED, Tree
@@ -31,7 +31,7 @@ def build(draft: Draft, records: Records, options: ObliviousOptions, old: Root) 
         draft.progress("training", 0, 1)
         learnt = trained(draft.state.metric, records.objects)
         plans, coded = calibrate(learnt, records.objects), learnt.coded
-        sketch = Sketch.for_shortlist(learnt.model, plans, options.candidates)
+        sketch = Shortlister.for_shortlist(learnt.model, plans, options.candidates)
         draft.progress("training", 1, 1)
         roomy = size_class(count + count // SPARE_SHARE + options.batch)
         capacity = options.capacity + options.batch if count <= options.capacity else roomy
@@ -59,7 +59,7 @@ def build(draft: Draft, records: Records, options: ObliviousOptions, old: Root) 
 
     if sketch:
         model = draft.put(Kind.INDEX, msgspec.msgpack.encode((sketch.model.encode(), sketch.plan)))
-    nothing = Change(False, numbers[:0], False, numbers[:0])
+    nothing = JournalEntry(False, numbers[:0], False, numbers[:0])
     oram.ring = [directory.write(draft, turn, nothing) for turn in range(directory.pages)]
     return Root(old.holder, shape, model, oram.write_stash(draft))
 

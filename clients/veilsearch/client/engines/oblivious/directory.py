@@ -26,7 +26,7 @@ SLICE_BYTES, MOST_PAGES = 64 << 10, 256
 FRAMING_BYTES = 128
 
 
-class Change(NamedTuple):
+class JournalEntry(NamedTuple):
     """What one operation did to the directory. Replay applies the fields in this order."""
 
     rolled_back: bool  # whether the marks of an unfinished write were undone
@@ -85,7 +85,7 @@ class Directory:
         self._resolve(LEAVING, ARRIVING)
         return marked
 
-    def write(self, draft: Draft, turn: int, change: Change) -> bytes:
+    def write(self, draft: Draft, turn: int, change: JournalEntry) -> bytes:
         """Seal the journal page for this turn of the ring. The change must already be in the columns."""
         page = _Page(
             change.rolled_back,

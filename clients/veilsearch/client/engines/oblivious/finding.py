@@ -20,12 +20,14 @@ from veilsearch.client.store.records import Records
 RECALL_FORGONE = 0.003  # for a shorter scan
 
 
-class Sketch(NamedTuple):
+class Shortlister(NamedTuple):
+    """The trained model of `sketch`, and how much of its codes a query scans."""
+
     model: Model
     plan: Plan
 
     @classmethod
-    def for_shortlist(cls, model: Model, plans: list[Plan], candidates: int) -> "Sketch":
+    def for_shortlist(cls, model: Model, plans: list[Plan], candidates: int) -> "Shortlister":
         """Choose how many codes to scan. The shortlist's length, which the server sees, stays fixed."""
         possible = [plan for plan in plans if plan.shortlist <= candidates] or plans[:1]
         plan = next(plan for plan in possible if plan.recall >= possible[-1].recall - RECALL_FORGONE)
@@ -39,7 +41,7 @@ class _Eligible(NamedTuple):
 
 
 class Finder:
-    def __init__(self, directory: Directory, tag_key: bytes, sketch: Sketch | None) -> None:
+    def __init__(self, directory: Directory, tag_key: bytes, sketch: Shortlister | None) -> None:
         self._directory, self._tag_key, self._sketch = directory, tag_key, sketch
         self._ranker = Ranker(sketch.model) if sketch else None
         self._eligible: _Eligible | None = None

@@ -13,8 +13,8 @@ import msgspec
 import numpy as np
 
 from veilsearch.client.crypto.sealing import PAGE_OVERHEAD, Kind
-from veilsearch.client.engines.oblivious.directory import ARRIVING, FREE, LEAVING, Change, Directory
-from veilsearch.client.engines.oblivious.finding import Finder, Sketch
+from veilsearch.client.engines.oblivious.directory import ARRIVING, FREE, LEAVING, Directory, JournalEntry
+from veilsearch.client.engines.oblivious.finding import Finder, Shortlister
 from veilsearch.client.engines.oblivious.layout import Blocks, Root, Shape
 from veilsearch.client.engines.oblivious.tree import BUCKET_SLOTS, STASH_SLOTS, STASHED, Integers
 from veilsearch.client.metrics.forms import Form
@@ -47,7 +47,7 @@ class Edit(NamedTuple):
 
 
 class Oram:
-    def __init__(self, snapshot: Snapshot, shape: Shape, sketch: Sketch | None) -> None:
+    def __init__(self, snapshot: Snapshot, shape: Shape, sketch: Shortlister | None) -> None:
         self.shape, self.options = shape, msgspec.convert(snapshot.state.options, ObliviousOptions)
         self.form: Form = snapshot.space.form
         self.directory = Directory(shape, self.options)
@@ -67,7 +67,7 @@ class Oram:
         if root.model:
             [page] = yield from snapshot.index_plaintexts([root.model])
             model, plan = msgspec.msgpack.decode(page, type=tuple[bytes, Plan])
-            sketch = Sketch(Model.decode(model), plan)
+            sketch = Shortlister(Model.decode(model), plan)
         oram = cls(snapshot, root.shape, sketch)
         step = SCAN_BYTES // oram.directory.page_bytes + 1
         for start in range(0, len(ring), step):
@@ -109,7 +109,7 @@ class Oram:
         slots = tree.place(directory.leaves[blocks["number"]], buckets)
         self.write_buckets(draft, buckets, blocks[slots != STASHED], slots[slots != STASHED])
         self.stash = blocks[slots == STASHED]
-        change = Change(self._rolled_back, numbers, bool(edit and edit.last), buckets)
+        change = JournalEntry(self._rolled_back, numbers, bool(edit and edit.last), buckets)
         self.ring.append(directory.write(draft, self._turn, change))
         self._turn, self._rolled_back = (self._turn + 1) % directory.pages, False
         return self.write_stash(draft)

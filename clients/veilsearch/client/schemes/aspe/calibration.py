@@ -10,7 +10,7 @@ ROWS_PER_BLOCK = 8192
 SMALL_COLLECTION = 4096
 
 
-def plan_cells(vectors: Matrix, centre: Matrix, recall: float, tables: int | None) -> lsh.Plan:
+def plan_cells(vectors: Matrix, centre: Matrix, recall: float, tables: int | None) -> lsh.LshPlan:
     """A small collection examines the largest share, and can afford twice the tables where they help."""
     near = _neighbour_distances(vectors, centre)
     plan = lsh.plan(vectors, near, recall, tables)

@@ -11,7 +11,7 @@ from veilsearch.client.metrics import Batch, Matrix
 from veilsearch.client.metrics.distances import unit
 from veilsearch.client.schemes import lsh
 from veilsearch.client.schemes.aspe.calibration import plan_cells
-from veilsearch.client.schemes.aspe.transform import Side
+from veilsearch.client.schemes.aspe.transform import Transform
 from veilsearch.client.schemes.base import Options, Places
 from veilsearch.client.schemes.copies import orphaned
 from veilsearch.client.schemes.lsh_scheme import LshRoot, LshScheme, Recall, Tables
@@ -21,11 +21,12 @@ from veilsearch.client.store.snapshot import Draft
 from veilsearch.client.store.steps import Steps, together
 from veilsearch.client.store.table import NewRow
 
-MAX_DIMENSIONS = 2048  # R has their square, which is 34 MB
+MAX_DIMENSIONS = 2048  # the matrix R has this many rows and columns, and takes 34 MB
 PAGE_BYTES = 255 << 10  # of a matrix; a full page just fits the 256 KiB size class
 ROWS_PER_BLOCK = 4096
 SPARE, WIDENING = 2, 4
-LEAST_CHANCE = 0.2  # of the cells' holding a record as far as the k-th hit; below it, they are not believed
+# If the query's cells are less likely than this to hold a record as far as the k-th hit, all rows are ranked.
+LEAST_CHANCE = 0.2
 
 
 class AspeOptions(Options, frozen=True):
@@ -33,17 +34,17 @@ class AspeOptions(Options, frozen=True):
     tables: Tables | None = None
 
 
-class Root(LshRoot):
+class AspeRoot(LshRoot):
     for_records: list[bytes]  # the pages of each side of the transform; a reader loads only the second
     for_queries: list[bytes]
 
 
-class Aspe(LshScheme[Root]):
+class Aspe(LshScheme[AspeRoot]):
     leaky = True
     server_learns = "all pairwise distances up to scale, those of queries included"
     options_type = AspeOptions
     options: AspeOptions
-    root_type = Root
+    root_type = AspeRoot
 
     @classmethod
     def check_metric(cls, metric: str, options: Options) -> None:
@@ -62,9 +63,9 @@ class Aspe(LshScheme[Root]):
                 f'aspe takes up to {MAX_DIMENSIONS:,} dimensions, not {width:,}; use scheme="sketch"'
             )
         vectors = self._vectors(records.objects)
-        side, inverse = Side.pair_for(vectors)
+        side, inverse = Transform.pair_for(vectors)
         plan = plan_cells(vectors, side.centre, self.options.recall, self.options.tables)
-        self.root = Root(plan, len(records), _put(draft, side), _put(draft, inverse))
+        self.root = AspeRoot(plan, len(records), _put(draft, side), _put(draft, inverse))
         return (yield from self.write_rows(draft, {}, records, self._rows(vectors, side)))
 
     def edit(self, draft: Draft, removed: Places, added: Records) -> Steps[Places]:
@@ -89,8 +90,8 @@ class Aspe(LshScheme[Root]):
         yield from self._side(self.root.for_records)
         yield from self.table.audit()
 
-    def _search(self, nearest: Nearest, vector: Matrix, tags: bytes, side: Side) -> Steps[None]:
-        """The server ranks the rows under the tags or, without any, all. More are asked for until enough."""
+    def _search(self, nearest: Nearest, vector: Matrix, tags: bytes, side: Transform) -> Steps[None]:
+        """Have the server rank the tagged rows, or all if there are no tags, until no hit can be missing."""
         table, trapdoor, blur = self.table, side.trapdoor(vector), side.blur(vector)
         limit = (nearest.spec.k or lsh.NEIGHBOURS) * (WIDENING if nearest.spec.where else 1) + SPARE
         seen: set[int] = set()
@@ -119,11 +120,11 @@ class Aspe(LshScheme[Root]):
         """Rows whose Euclidean distances are those of the space."""
         return unit(objects) if self.snapshot.state.metric == "cosine" else objects
 
-    def _side(self, addresses: list[bytes]) -> Steps[Side]:
+    def _side(self, addresses: list[bytes]) -> Steps[Transform]:
         pages = yield from self.snapshot.index_pages(addresses, _decode)
-        return Side.of_rows(np.concatenate(pages).reshape(-1, (self.snapshot.space.form.width or 0) + 1))
+        return Transform.of_rows(np.concatenate(pages).reshape(-1, (self.snapshot.space.form.width or 0) + 1))
 
-    def _rows(self, vectors: Matrix, side: Side) -> list[NewRow]:
+    def _rows(self, vectors: Matrix, side: Transform) -> list[NewRow]:
         blocks = (vectors[start : start + ROWS_PER_BLOCK] for start in range(0, len(vectors), ROWS_PER_BLOCK))
         keys = [key for block in blocks for key in side.keys(block)]
         return list(map(NewRow, keys, self.lsh.tags(vectors)))
@@ -141,6 +142,6 @@ def _decode(page: bytes) -> Matrix:
     return np.frombuffer(page, "<f8")
 
 
-def _put(draft: Draft, side: Side) -> list[bytes]:
+def _put(draft: Draft, side: Transform) -> list[bytes]:
     data = side.rows().tobytes()
     return [draft.put(Kind.INDEX, data[at : at + PAGE_BYTES]) for at in range(0, len(data), PAGE_BYTES)]

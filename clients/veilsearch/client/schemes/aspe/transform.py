@@ -8,17 +8,17 @@ import os
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import ndtri
 
 from veilsearch.client.metrics import Matrix
+from veilsearch.client.schemes import draws
 
 SAMPLE = 4096  # vectors, from which the centre and the scale are taken
 FURTHEST = 1e60  # scaled values are clipped to this, so that no product overflows
 ROUNDING = 1e-13  # of a product, as a share of the squared norms in it
 
 
-class Side(NamedTuple):
-    """What transforms records, with the matrix R, or queries, with the transpose of R⁻¹."""
+class Transform(NamedTuple):
+    """One side of the encryption: of records, by the matrix R, or of queries, by the transpose of R⁻¹."""
 
     centre: Matrix
     scale: float
@@ -32,8 +32,10 @@ class Side(NamedTuple):
         norms = np.linalg.norm(sample - centre, axis=1)
         scale = float(np.median(norms[norms > 0])) if norms.any() else 1.0
         # Singular values between 1 and 4 keep R well conditioned.
-        left, right = (np.linalg.qr(ndtri(_uniform(size * size)).reshape(size, size))[0] for _ in range(2))
-        stretch = 1 + 3 * _uniform(size)
+        left, right = (
+            np.linalg.qr(draws.normal(os.urandom(32), size * size).reshape(size, size))[0] for _ in range(2)
+        )
+        stretch = 1 + 3 * draws.uniform(os.urandom(32), size)
         return cls(centre, scale, left * stretch @ right), cls(centre, scale, left / stretch @ right)
 
     @classmethod
@@ -50,7 +52,8 @@ class Side(NamedTuple):
         return [row.tobytes() for row in (extended @ self.matrix).astype("<f8")]
 
     def trapdoor(self, query: Matrix) -> Matrix:
-        return np.asarray(np.exp2(16 * _uniform(1)) * (np.append(-2 * self._scaled(query), 1) @ self.matrix))
+        r = np.exp2(16 * draws.uniform(os.urandom(32), 1))
+        return np.asarray(r * (np.append(-2 * self._scaled(query), 1) @ self.matrix))
 
     def blur(self, query: Matrix) -> float:
         """The server may misorder a query's neighbours if their squared distances are within this."""
@@ -59,7 +62,3 @@ class Side(NamedTuple):
     def _scaled(self, vectors: Matrix) -> Matrix:
         reach = FURTHEST * self.scale
         return np.asarray((vectors - self.centre).clip(-reach, reach) / self.scale)
-
-
-def _uniform(count: int) -> Matrix:
-    return (np.frombuffer(os.urandom(4 * count), np.uint32) + 0.5) / 2**32

@@ -13,7 +13,7 @@ PROBLEMS_PER_ROUND = 1024  # of one search
 
 
 def offer_outsourced(nearest: Nearest, decoded: DecodedPages, disguise: type[Disguise]) -> Steps[None]:
-    """One round for the records that the filter leaves. Of very many, the likeliest go first, and set γ."""
+    """Solve for the records that pass the filter, nearest lower bound first, until none can be a hit."""
     if not len(decoded):
         return
     nearest.offered += len(decoded)

@@ -27,11 +27,11 @@ class EmdLshOptions(Options, frozen=True):
     disguise: Literal["transport", "affine"] = "transport"
 
 
-class Root(LshRoot):
+class EmdLshRoot(LshRoot):
     reach: float  # the widest radius that the cells were planned for
 
 
-class EmdLsh(LshScheme[Root]):
+class EmdLsh(LshScheme[EmdLshRoot]):
     server_learns = (
         "which records share LSH buckets, and which buckets a query reads;"
         " a remote solver learns signatures' weights and the geometry of their costs"
@@ -39,7 +39,7 @@ class EmdLsh(LshScheme[Root]):
     options_type = EmdLshOptions
     query_options = frozenset({"solver", "disguise"})
     options: EmdLshOptions
-    root_type = Root
+    root_type = EmdLshRoot
     reads_cells = True
 
     @classmethod
@@ -54,7 +54,7 @@ class EmdLsh(LshScheme[Root]):
     def build(self, draft: Draft, records: Records) -> Steps[Places]:
         centroids = emd.centroids(records.objects)
         gaps, reach = measure_neighbours(self.snapshot.space, records, centroids)
-        self.root = Root(
+        self.root = EmdLshRoot(
             lsh.plan(centroids, gaps, self.options.recall, self.options.tables), len(records), reach
         )
         return self.write_rows(draft, {}, records, self._rows(centroids))

@@ -19,7 +19,7 @@ TIE = 1e-6  # values that are relatively this close count as equal, so that roun
 Bitmaps = NDArray[np.uint8]  # packed, a row for each object
 
 
-class Hash:
+class AnchorHash:
     def __init__(self, space: Space, chosen: Batch, bits: NDArray[Any]) -> None:
         self._space, self.anchors, self.bits = space, chosen, bits
 

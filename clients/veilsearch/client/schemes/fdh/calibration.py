@@ -7,7 +7,7 @@ import numpy as np
 
 from veilsearch.client.metrics import Batch, Space
 from veilsearch.client.schemes import anchors
-from veilsearch.client.schemes.fdh.bits import Bitmaps, Hash
+from veilsearch.client.schemes.fdh.bits import AnchorHash, Bitmaps
 
 PROBES, NEIGHBOURS = 400, 32
 PERCENT = 96  # of the probes, which leaves room for their sampling error above the 90% that is promised
@@ -25,7 +25,7 @@ class Calibration(msgspec.Struct, frozen=True, array_like=True):
         return max(math.ceil(self.for_one * k**growth), 3 * k)
 
 
-def calibrate(space: Space, objects: Batch, hash: Hash, stored: Bitmaps) -> Calibration:
+def calibrate(space: Space, objects: Batch, hash: AnchorHash, stored: Bitmaps) -> Calibration:
     if len(objects) <= NEIGHBOURS:
         return Calibration(NEIGHBOURS, NEIGHBOURS)
     probes = anchors.sample(len(objects), PROBES)

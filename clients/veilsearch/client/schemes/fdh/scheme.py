@@ -12,7 +12,7 @@ from veilsearch.client.schemes import anchors
 from veilsearch.client.schemes.anchor_scheme import AnchorOptions, AnchorRoot, AnchorScheme
 from veilsearch.client.schemes.base import Places
 from veilsearch.client.schemes.copies import nearest_staying
-from veilsearch.client.schemes.fdh.bits import BIT, Bitmaps, Hash
+from veilsearch.client.schemes.fdh.bits import BIT, AnchorHash, Bitmaps
 from veilsearch.client.schemes.fdh.calibration import Calibration, calibrate
 from veilsearch.client.schemes.fdh.displacing import MOVES, Move, displaced
 from veilsearch.client.schemes.gap import NO_ANCHOR, nearest_beyond, with_far_objects
@@ -22,9 +22,9 @@ from veilsearch.client.store.snapshot import Draft
 from veilsearch.client.store.steps import Steps, together
 from veilsearch.client.store.table import NewRow
 
-MOST_ANCHORS = 512  # by default: the server scans that many bits of every record
-STAND_INS = 1024  # records, from which one that cannot be moved takes the nearest that is far enough
-RADIUS_HITS = 10  # what a radius query expects at first
+MOST_ANCHORS = 512  # unless the user asks for more: the server scans that many bits of every record
+STAND_INS = 1024  # records sampled to stand in for objects that the metric cannot displace
+RADIUS_HITS = 10  # how many hits a radius query expects, until it has seen some
 WIDENING = 4
 
 
@@ -32,28 +32,28 @@ class FdhOptions(AnchorOptions, frozen=True):
     bits: Literal["pairs", "balls"] = "pairs"
 
 
-class Root(AnchorRoot):
+class FdhRoot(AnchorRoot):
     bits: bytes
     built_on: int
     gap: float
     calibration: Calibration
 
 
-class Fdh(AnchorScheme[Root]):
+class Fdh(AnchorScheme[FdhRoot]):
     exact = False
     server_learns = (
         "a neighbourhood graph of the records, at rest, and where in it each query falls, from their bitmaps"
     )
     options_type = FdhOptions
     options: FdhOptions
-    root_type = Root
+    root_type = FdhRoot
 
     @property
     def built_on(self) -> int:
         return self.root.built_on
 
     def has_drifted(self, added: Batch) -> Steps[bool]:
-        """Whether one of them has no anchor to stand in for it. A build looks further, or refuses."""
+        """Whether an added object has no anchor to stand in for it. A build looks further, or refuses."""
         if not self.root.gap or self._move:
             return False
         pool = (yield from self._hash()).anchors
@@ -67,14 +67,16 @@ class Fdh(AnchorScheme[Root]):
         space, objects = self.snapshot.space, records.objects
         gap = self.gap_for(objects)
         count = self.options.anchors or min(64 * math.ceil(math.sqrt(len(objects)) / 8), MOST_ANCHORS)
-        hash = (Hash.of_pairs if self.options.bits == "pairs" else Hash.of_balls)(space, objects, count)
+        hash = (AnchorHash.of_pairs if self.options.bits == "pairs" else AnchorHash.of_balls)(
+            space, objects, count
+        )
         pool = hash.anchors
         if gap and not self._move:
             pool = objects[anchors.sample(len(objects), STAND_INS)]
             pool = with_far_objects(space, objects, pool, gap, strict=self.must_be_feasible(len(objects)))
         bitmaps = self._bitmaps(hash, records, gap, pool)
         pages = anchors.write(draft, hash.anchors), draft.put(Kind.INDEX, hash.bits.tobytes())
-        self.root = Root(*pages, len(objects), gap, calibrate(space, objects, hash, bitmaps))
+        self.root = FdhRoot(*pages, len(objects), gap, calibrate(space, objects, hash, bitmaps))
         return (yield from self.write_rows(draft, {}, records, _rows(bitmaps)))
 
     def edit(self, draft: Draft, removed: Places, added: Records) -> Steps[Places]:
@@ -111,21 +113,21 @@ class Fdh(AnchorScheme[Root]):
                 return
             limit = max(wanted, WIDENING * limit)
 
-    def _hash(self) -> Steps[Hash]:
+    def _hash(self) -> Steps[AnchorHash]:
         loads: list[Steps[Any]] = [
             self.load_anchors(),
             self.snapshot.index_pages([self.root.bits], lambda page: np.frombuffer(page, BIT)),
         ]
         chosen, [bits] = yield from together(loads)
-        return Hash(self.snapshot.space, chosen, bits)
+        return AnchorHash(self.snapshot.space, chosen, bits)
 
     @property
     def _move(self) -> Move | None:
         state = self.snapshot.state
         return MOVES.get((state.metric, state.layout.form)) if state.layout else None
 
-    def _bitmaps(self, hash: Hash, records: Records, gap: float, pool: Batch) -> Bitmaps:
-        """Under a gap these are of stand-ins, taken from `pool` if the metric cannot move an object."""
+    def _bitmaps(self, hash: AnchorHash, records: Records, gap: float, pool: Batch) -> Bitmaps:
+        """Under a gap, the bitmaps of stand-ins: displaced objects if the metric allows, else of `pool`."""
         if not gap or not len(records):
             return hash.bitmaps(records.objects)
         if move := self._move:

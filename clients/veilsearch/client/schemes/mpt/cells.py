@@ -31,26 +31,28 @@ Cells = NDArray[Any]  # of CELL, by place
 PAGE_CELLS = 510  # with its overhead, a full page just fits the 16 KiB size class
 BINS = 16  # in a bucket, unless that takes its cells outside these sizes:
 SMALLEST_CELL_BYTES, LARGEST_CELL_BYTES = 448, 32 << 10
-NO_HOME = -1
+NO_CELL = -1
 
 
-class Root(AnchorRoot):
+class MptRoot(AnchorRoot):
     built_on: int
     gap: float
     salt: bytes  # of the tags, so that those of two builds cannot be matched
     cells: list[bytes]  # the pages of the directory
 
 
-class Filing(NamedTuple):
-    """Where each of some records belongs."""
+class Assignment(NamedTuple):
+    """For each of some records, the bucket and the cell that it goes into."""
 
     buckets: Rows
-    homes: Rows  # the place of its cell, or NO_HOME if its bucket has none yet
+    targets: Rows  # the place of its cell, or NO_CELL if its bucket has none yet
     distances: Matrix  # to its bucket's anchor
 
 
-class Directory:
-    def __init__(self, snapshot: Snapshot, root: Root) -> None:
+class CellDirectory:
+    """The sealed list of cells, with each one's bucket and range of distances."""
+
+    def __init__(self, snapshot: Snapshot, root: MptRoot) -> None:
         self.root, self.table, self._snapshot = root, RowTable(snapshot, root.table), snapshot
         self._secret = snapshot.secret("mpt")
 
@@ -65,15 +67,17 @@ class Directory:
         ]
 
     def write(
-        self, draft: Draft, old: Cells, rewritten: Iterable[int], records: Records, filing: Filing
+        self, draft: Draft, old: Cells, rewritten: Iterable[int], records: Records, assignment: Assignment
     ) -> Steps[Places]:
-        """Replace the cells at some places, which include every home, and set the draft's index."""
-        order = np.lexsort((filing.distances, filing.homes, filing.buckets))
+        """Replace the cells at some places, which include every target, and set the draft's index."""
+        order = np.lexsort((assignment.distances, assignment.targets, assignment.buckets))
         records = records[order]
-        filing = Filing(filing.buckets[order], filing.homes[order], filing.distances[order])
+        assignment = Assignment(
+            assignment.buckets[order], assignment.targets[order], assignment.distances[order]
+        )
         new, kept_places = np.zeros(0, CELL), list[int | None]()
         if len(records):
-            new, kept_places = _cut(old, records.nbytes(self._snapshot.space.form), filing)
+            new, kept_places = _cut(old, records.nbytes(self._snapshot.space.form), assignment)
         rows = [
             NewRow(tags=tag, size=size, place=place)
             for tag, size, place in zip(self.tags(new), new["count"].tolist(), kept_places, strict=True)
@@ -93,9 +97,9 @@ class Directory:
         return dict(zip(records.ids, np.repeat(places, new["count"]).tolist(), strict=True))
 
 
-def _cut(old: Cells, sizes: NDArray[np.int64], filing: Filing) -> tuple[Cells, list[int | None]]:
-    """Cells for sorted records of these sizes, and the place that each keeps, if it is a home's first."""
-    buckets, homes, distances = filing
+def _cut(old: Cells, sizes: NDArray[np.int64], assignment: Assignment) -> tuple[Cells, list[int | None]]:
+    """Cells for sorted records of these sizes, and the old place that each keeps, if any."""
+    buckets, targets, distances = assignment
     last_bin: dict[int, int] = defaultdict(int)
     stored_bytes: dict[int, int] = defaultdict(int)
     for bucket, bin, used in old[np.isin(old["bucket"], buckets)][["bucket", "bin", "bytes"]].tolist():
@@ -103,13 +107,13 @@ def _cut(old: Cells, sizes: NDArray[np.int64], filing: Filing) -> tuple[Cells, l
         stored_bytes[bucket] += used
 
     cells, places = [], []
-    changes = np.flatnonzero((np.diff(buckets) != 0) | (np.diff(homes) != 0)) + 1
+    changes = np.flatnonzero((np.diff(buckets) != 0) | (np.diff(targets) != 0)) + 1
     for start, stop in pairwise([0, *changes.tolist(), len(sizes)]):
-        bucket, home = int(buckets[start]), int(homes[start])
-        cuts = start + _cuts(sizes[start:stop], stored_bytes[bucket], is_new=home == NO_HOME)
+        bucket, old_place = int(buckets[start]), int(targets[start])
+        cuts = start + _cuts(sizes[start:stop], stored_bytes[bucket], is_new=old_place == NO_CELL)
         for first, last in pairwise(cuts):
-            if home != NO_HOME and first == start:
-                bin, place = old["bin"][home], home
+            if old_place != NO_CELL and first == start:
+                bin, place = old["bin"][old_place], old_place
             else:
                 last_bin[bucket] += 1
                 bin, place = last_bin[bucket], None

@@ -14,22 +14,22 @@ from veilsearch.client.schemes.base import Places
 from veilsearch.client.schemes.gap import NO_ANCHOR, with_far_objects
 from veilsearch.client.schemes.mpt import buckets
 from veilsearch.client.schemes.mpt.buckets import Buckets
-from veilsearch.client.schemes.mpt.cells import CELL, NO_HOME, Cells, Directory, Filing, Root
+from veilsearch.client.schemes.mpt.cells import CELL, NO_CELL, Assignment, CellDirectory, Cells, MptRoot
 from veilsearch.client.schemes.mpt.search import Searcher
 from veilsearch.client.schemes.nearest import Nearest
 from veilsearch.client.store.records import Records, Rows
 from veilsearch.client.store.snapshot import Draft
 from veilsearch.client.store.steps import Steps, together
 
-MOST_ANCHORS = 1024  # by default: a build measures every object against each
-SPOT_CHECKED = 12  # of an edit's objects, and of the anchors
+MOST_ANCHORS = 1024  # unless the user asks for more: a build measures every object against each
+SPOT_CHECKED = 12  # how many of an edit's objects, and of the anchors, are tested for the metric axioms
 
 
 class MptOptions(AnchorOptions, frozen=True):
     buckets: Literal["nearest", "equal"] = "nearest"
 
 
-class Mpt(AnchorScheme[Root]):
+class Mpt(AnchorScheme[MptRoot]):
     exact = True
     server_learns = (
         "which cells are touched: repeated and nearby queries; the cells' sizes and, over time, which are"
@@ -37,33 +37,33 @@ class Mpt(AnchorScheme[Root]):
     )
     options_type = MptOptions
     options: MptOptions
-    root_type = Root
+    root_type = MptRoot
     reads_cells = True
     _dissolved: Sequence[int] = ()  # the places of the cells whose anchor the next edit replaces
-    _homeless = Records.none()  # those of their records that stay
+    _unassigned = Records.none()  # the records of those cells that stay, and need new buckets
 
     @property
-    def directory(self) -> Directory:
-        return Directory(self.snapshot, self.root)
+    def directory(self) -> CellDirectory:
+        return CellDirectory(self.snapshot, self.root)
 
     @property
     def built_on(self) -> int:
         return self.root.built_on
 
     def has_drifted(self, added: Batch) -> Steps[bool]:
-        """Whether one of them has no anchor far enough away. A build adds one, or refuses."""
+        """Whether an added object has no anchor far enough away. A build adds one, or refuses."""
         return bool(self.root.gap) and self._lacks_anchor(added, (yield from self._load())[0])
 
     def substitutes(self, chosen: Batch, rows: Rows, old: Records) -> Steps[Batch | None]:
-        """Their buckets are dissolved into the others, and their rows filled with anchors that stay.
+        """Dissolve the departing anchors' buckets, and fill their rows with copies of anchors that stay.
 
         With no new anchor, every other object still belongs to its nearest, which searches rely on.
         """
         cells, staying = (yield from self.directory.cells()), np.delete(chosen, rows, axis=0)
         self._dissolved = np.flatnonzero(np.isin(cells["bucket"], rows) & (cells["count"] > 0)).tolist()
         members = (yield from self.table.read(self._dissolved)).records()
-        self._homeless = members[~members.among(set(old.ids))]
-        if self._lacks_anchor(self._homeless.objects, staying):
+        self._unassigned = members[~members.among(set(old.ids))]
+        if self._lacks_anchor(self._unassigned.objects, staying):
             return None
         return staying[anchors.sample(len(staying), len(rows))]
 
@@ -82,33 +82,35 @@ class Mpt(AnchorScheme[Root]):
         if equal:
             found = buckets.capped(space, objects, found, gap)
 
-        self.root = Root(anchors.write(draft, found.anchors), len(objects), gap, os.urandom(8), [])
+        self.root = MptRoot(anchors.write(draft, found.anchors), len(objects), gap, os.urandom(8), [])
         distances = np.where(found.of == NO_ANCHOR, 0, found.distances)
-        filing = Filing(found.of, np.full(len(records), NO_HOME), distances)
-        return (yield from self.directory.write(draft, np.zeros(0, CELL), (), records, filing))
+        assignment = Assignment(found.of, np.full(len(records), NO_CELL), distances)
+        return (yield from self.directory.write(draft, np.zeros(0, CELL), (), records, assignment))
 
     def edit(self, draft: Draft, removed: Places, added: Records) -> Steps[Places]:
         space, (chosen, cells) = self.snapshot.space, (yield from self._load())
         if len(added):
             space.spot_check(np.concatenate([added.objects[:SPOT_CHECKED], chosen[:SPOT_CHECKED]]))
         self.write_anchors(draft)
-        added, dissolved = Records.join([added, self._homeless]), list(self._dissolved)
-        cells["count"][dissolved] = 0  # so that none is chosen as a home
+        added, dissolved = Records.join([added, self._unassigned]), list(self._dissolved)
+        cells["count"][dissolved] = 0  # so that none is chosen as a target
         new = buckets.nearest(space, added.objects, chosen, self.root.gap)
-        homes = _homes(cells, new)
-        touched = sorted({*removed.values(), *homes.tolist()} - {NO_HOME, *dissolved})
+        targets = _target_cells(cells, new)
+        touched = sorted({*removed.values(), *targets.tolist()} - {NO_CELL, *dissolved})
 
-        parts, filings = [added], [Filing(new.of, homes, new.distances)]
+        parts, assignments = [added], [Assignment(new.of, targets, new.distances)]
         for place, page in zip(touched, (yield from self.table.read(touched)).by_page(), strict=True):
             if count := len(kept := page[~page.among(removed)]):
                 bucket, distances = cells["bucket"][place], np.zeros(count)
                 if bucket != NO_ANCHOR:
                     distances = space.distances(kept.objects, chosen[[bucket]])[:, 0]
                 parts.append(kept)
-                filings.append(Filing(np.full(count, bucket), np.full(count, place), distances))
-        filing = Filing(*map(np.concatenate, zip(*filings, strict=True)))
+                assignments.append(Assignment(np.full(count, bucket), np.full(count, place), distances))
+        assignment = Assignment(*map(np.concatenate, zip(*assignments, strict=True)))
         return (
-            yield from self.directory.write(draft, cells, touched + dissolved, Records.join(parts), filing)
+            yield from self.directory.write(
+                draft, cells, touched + dissolved, Records.join(parts), assignment
+            )
         )
 
     def search(self, searches: Sequence[Nearest]) -> Steps[None]:
@@ -131,12 +133,12 @@ class Mpt(AnchorScheme[Root]):
         return chosen, cells
 
 
-def _homes(cells: Cells, new: Buckets) -> Rows:
-    """For each object, its bucket's last cell that starts below it, or else the first; NO_HOME if none."""
-    homes = np.full(len(new.of), NO_HOME)
+def _target_cells(cells: Cells, new: Buckets) -> Rows:
+    """For each object, its bucket's last cell that starts below it, or else the first; NO_CELL if none."""
+    targets = np.full(len(new.of), NO_CELL)
     for bucket in np.unique(new.of):
         places = np.flatnonzero((cells["bucket"] == bucket) & (cells["count"] > 0))
         if len(places):
             places, rows = places[np.argsort(cells["low"][places])], new.of == bucket
-            homes[rows] = places[np.searchsorted(cells["low"][places[1:]], new.distances[rows])]
-    return homes
+            targets[rows] = places[np.searchsorted(cells["low"][places[1:]], new.distances[rows])]
+    return targets

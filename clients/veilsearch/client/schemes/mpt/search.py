@@ -6,33 +6,33 @@ from functools import cached_property
 import numpy as np
 
 from veilsearch.client.metrics import Batch, Matrix
-from veilsearch.client.schemes.mpt.cells import Cells, Directory
+from veilsearch.client.schemes.mpt.cells import CellDirectory, Cells
 from veilsearch.client.schemes.nearest import Nearest
 from veilsearch.client.store.records import Rows
 from veilsearch.client.store.steps import Steps
 
-FIRST_CANDIDATES, CANDIDATES_PER_HIT = 64, 8  # the default θ is the first, and the second for each hit
+FIRST_CANDIDATES, CANDIDATES_PER_HIT = 64, 8  # by default θ = FIRST_CANDIDATES + CANDIDATES_PER_HIT × k
 WIDENING = 4
 
 
 @dataclass
 class Searcher:
-    directory: Directory
+    directory: CellDirectory
     anchors: Batch
     cells: Cells
     by_nearest_anchor: bool  # no object is nearer to another anchor than to its own
     candidates: int | None
 
     def search(self, nearest: Nearest) -> Steps[None]:
-        bounds, promise = self._bounds(nearest)
+        bounds, estimates = self._bounds(nearest)
         k, unread = nearest.spec.k, self._live  # shared, but copied before it is reordered
         if k is not None:
             wanted = max(self.candidates or FIRST_CANDIDATES + CANDIDATES_PER_HIT * k, k + 1)
             # Only records that were read bound γ: an anchor may be deleted, or fail the filter.
             while not nearest.full and len(unread := unread[bounds[unread] <= nearest.bound]):
                 if len(unread) > wanted:
-                    unread = unread[np.argpartition(promise[unread], wanted)]
-                unread[:wanted] = best = unread[:wanted][np.argsort(promise[unread[:wanted]])]
+                    unread = unread[np.argpartition(estimates[unread], wanted)]
+                unread[:wanted] = best = unread[:wanted][np.argsort(estimates[unread[:wanted]])]
                 taken = int(np.searchsorted(np.cumsum(self.cells["count"][best]), wanted)) + 1
                 yield from self._read(nearest, unread[:taken])
                 unread, wanted = unread[taken:], wanted * WIDENING
@@ -46,7 +46,7 @@ class Searcher:
         """For each cell, a distance that none of its records is within, and a guess at its nearest."""
         space, low, high = nearest.space, self.cells["low"], self.cells["high"]
         to_anchors = space.distances(nearest.query, self.anchors)[0]
-        # The last is for the bucket with no anchor. Its cells span [0, 0], so every query reads them.
+        # The appended 0 is for the bucket NO_ANCHOR. Its cells span [0, 0], so every query reads them.
         to_own = np.append(to_anchors, 0.0)[self.cells["bucket"]]
         bounds = np.maximum(low - to_own, to_own - high)
         if self.by_nearest_anchor:

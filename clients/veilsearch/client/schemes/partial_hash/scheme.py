@@ -40,18 +40,18 @@ class PartialHashOptions(Options, frozen=True):
             raise InvalidInput("anonymity chooses the bits to reveal; leave out pieces and omitted_bits")
 
 
-class Root(IndexRoot):
+class PartialHashRoot(IndexRoot):
     order: list[int]  # under anonymity, the bits to reveal: a mask is the first few
 
 
-class PartialHash(TableScheme[Root]):
+class PartialHash(TableScheme[PartialHashRoot]):
     exact = False
     leaky = True
     server_learns = "every hash, and the revealed bits of the query"
     options_type = PartialHashOptions
     query_options = frozenset({"omitted_bits", "probe_radius", "anonymity"})
     options: PartialHashOptions
-    root_type = Root
+    root_type = PartialHashRoot
 
     def __init__(self, snapshot: Snapshot, overrides: Mapping[str, Any] | None = None) -> None:
         super().__init__(snapshot, overrides)
@@ -86,7 +86,7 @@ class PartialHash(TableScheme[Root]):
         if self._policy:
             allowed = masks.bits_allowed(len(records), self._policy)
             self._order = masks.extended_order(hashes, self._order, allowed)
-        self.root = Root(self._order)
+        self.root = PartialHashRoot(self._order)
         self._masks()  # pieces that do not fit are refused before anything is stored
         return self.write_rows(draft, {}, records, list(map(NewRow, _packed(hashes))))
 
@@ -131,11 +131,11 @@ class PartialHash(TableScheme[Root]):
 
     @property
     def _width(self) -> int:
-        """In bits."""
+        """The length of a hash, in bits."""
         return (self.snapshot.space.form.width or 0) * (8 if self.snapshot.state.metric == "bits" else 1)
 
     def _unpacked(self, objects: Batch) -> Batch:
-        """A value for each bit."""
+        """The hashes with a column for each bit."""
         return np.unpackbits(objects, axis=1) if self.snapshot.state.metric == "bits" else objects
 
     def _bits(self, objects: Batch, ids: Batch | None = None) -> Bits:

@@ -5,10 +5,10 @@ import pytest
 
 
 def test_the_example_finds_a_cropped_copy(photos, drawing, tmp_path, capsys):
-    pytest.importorskip("torch")
-    pytest.importorskip("transformers")
+    pytest.importorskip("torch", reason="run .ci/torch")
+    pytest.importorskip("transformers", reason="run .ci/torch")
     drawing(4).crop((8, 6, 152, 114)).save(tmp_path / "query.png")
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "own_extractor.py"))
+    example = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "own_extractor.py"))
     example["main"](photos, tmp_path / "query.png")
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) == 5
