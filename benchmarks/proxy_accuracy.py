@@ -76,7 +76,9 @@ def cases() -> list[tuple[int, int, int, int, int]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, help="run only this many, for a quick trial")
-    chosen = cases()[: parser.parse_args().cases]
+    parser.add_argument("--report-only", action="store_true", help="exit with 0 even if a target is missed")
+    options = parser.parse_args()
+    chosen = cases()[: options.cases]
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
         multiprocessing.get_context("spawn").Process(target=serve, args=(listener,), daemon=True).start()
@@ -99,7 +101,7 @@ def main() -> int:
         "|within 5% or 1 ms",
         rows,
     )
-    return int(any(row[-1] == "NO" for row in rows))
+    return int(not options.report_only and any(row[-1] == "NO" for row in rows))
 
 
 if __name__ == "__main__":

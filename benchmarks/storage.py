@@ -83,6 +83,7 @@ def main() -> int:
     parser.add_argument("--payloads", type=int, default=1000, help="how many small ones")
     parser.add_argument("--large-mb", type=int, default=128)
     parser.add_argument("--mbit", type=float, default=200, help="the rate of the link to S3")
+    parser.add_argument("--report-only", action="store_true", help="exit with 0 even if a target is missed")
     options = parser.parse_args()
     queries, points = np.split(clustered(options.queries + options.records), [options.queries])
     key = Key.generate()
@@ -129,7 +130,7 @@ def main() -> int:
         table("replica's cache|statistic|embedded, ms|PostgreSQL and S3, ms|ratio", rows)
         quick = time_payloads(scaled, scratch, options)
     near_ms, far_ms = np.median(milliseconds["warm"], axis=0)
-    return int(far_ms > TARGET * near_ms or not quick)
+    return int(not options.report_only and (far_ms > TARGET * near_ms or not quick))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,9 @@
+import os
 import zlib
+
+# Under xdist every core has a worker, and BLAS threads that spin as they wait would take the others' time.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import numpy as np
 import pytest

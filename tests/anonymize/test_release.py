@@ -50,6 +50,7 @@ def shop(size=200):
     return [[f"q{row % 7}", f"r{row // 10}", *["hiv"] * (row % 20 == 0)] for row in range(size)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_tight_inputs_reach_the_degree(method, tmp_path):
     for seed in range(60):

@@ -32,6 +32,7 @@ def stored_pages(folder):
         return db.execute("SELECT count(*) FROM pages").fetchone()[0]
 
 
+@pytest.mark.slow
 @needs_data
 @pytest.mark.parametrize(
     ("name", "warm_kb", "inner_kb", "cold_kb"),

@@ -1,10 +1,8 @@
 """Each benchmark command in the manual runs to its last table, at a tiny size. No time is judged."""
 
-import os
 import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -24,13 +22,14 @@ TINY = {
     "oblivious.py": ("--sets generated --records 300 --queries 2", "brute"),
     "operations.py": ("--sizes 200 --schemes ehi --repeats 1", "compact"),
     "paper_schemes.py": ("--sets MUSH --queries 3", "fdh"),
-    "proxy_accuracy.py": ("--cases 1", "yes|NO"),
+    "proxy_accuracy.py": ("--cases 1 --report-only", r"1 \| 1 \| 2 \| 16 \| 20,000"),
     "resources.py": ("--payload-mib 1", "5 GiB a payload"),
-    "storage.py": ("--records 300 --queries 3 --payloads 5 --large-mb 1", "warm"),
+    "storage.py": ("--records 300 --queries 3 --payloads 5 --large-mb 1 --report-only", "read it"),
 }
 PEERS = " --peers PEERS --postgres POSTGRES"  # which are installed apart
 ON_BACKENDS = ("concurrency.py", "resources.py", "storage.py")
-JUDGING_TIMES = ("proxy_accuracy.py", "storage.py")  # these exit with 1 on a busy machine
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -61,26 +60,12 @@ def run_tiny(command, folder):
     )
 
 
-@pytest.fixture(scope="module")
-def runs(request, folder):
-    """The selected commands, started together, since those on SeaweedFS mostly wait for it to start."""
-    selected = [item for item in request.session.items if item.path == request.path]
-    with ThreadPoolExecutor(len(ON_BACKENDS)) as waiting, ThreadPoolExecutor(os.cpu_count()) as working:
-        yield {
-            command: (waiting if script_of(command) in ON_BACKENDS else working).submit(
-                run_tiny, command, folder
-            )
-            for command in (item.callspec.params["command"] for item in selected)
-        }
-        working.shutdown(cancel_futures=True)
-
-
 @pytest.mark.parametrize("command", commands(BENCHMARK, prose=True))
-def test_benchmark(command, runs):
+def test_benchmark(command, folder):
     script = script_of(command)
     if script in ON_BACKENDS:
         backends.require()
-    done = runs[command].result()
-    assert done.returncode in ((0, 1) if script in JUDGING_TIMES else (0,)), done.stderr
+    done = run_tiny(command, folder)
+    assert done.returncode == 0, done.stderr
     assert "Traceback" not in done.stderr
     assert re.search(rf"\| ({TINY[script][1]}) \|", done.stdout.strip().split("\n\n")[-1]), done.stdout

@@ -1,14 +1,12 @@
 """The manual's snippets and shell examples run as written.
 
-Every block runs unless it is marked `text`: benchmarks in test_docs_benchmarks.py, studies in
-studies/test_documented.py, and the rest here. Servers of the tests' own, on loopback, stand in for any host.
+Every block runs unless it is marked `text`: benchmarks in test_benchmarks.py, studies in
+simulator/studies/test_documented.py, and the rest here. Servers on loopback stand in for any host.
 """
 
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -33,22 +31,11 @@ def plain_shell(name):
     return "\n".join(line for line in lines(name) if not line.startswith(elsewhere))
 
 
-@pytest.fixture(scope="module", autouse=True)
-def starting_s3(request):
-    """SeaweedFS mostly waits as it starts, so it does that during the tests that come first."""
-    wanted = any(item.path == request.path and "s3" in item.fixturenames for item in request.session.items)
-    with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
-        yield (
-            pool.submit(stack.enter_context, backends.seaweedfs())
-            if wanted and not backends.missing()
-            else None
-        )
-
-
 @pytest.fixture
-def s3(starting_s3):
+def s3():
     backends.require()
-    return starting_s3.result()
+    with backends.seaweedfs() as running:
+        yield running
 
 
 @pytest.fixture

@@ -23,6 +23,7 @@ def run(example, *arguments):
     ]
 
 
+@pytest.mark.slow
 def test_time_series():
     series = real("temps")[1].ravel()
     windows = np.lib.stride_tricks.sliding_window_view(series[:-16], 16)[::8]
@@ -32,6 +33,7 @@ def test_time_series():
     assert [distances[int(start) // 8] for start, _ in hits] == pytest.approx(np.sort(distances)[:3])
 
 
+@pytest.mark.slow
 def test_proteins():
     files = DATA / "strings/proteins.fasta.gz", DATA / "strings/proteins_queries.fasta.gz"
     database, queries = (read_objects(file, metric="edit") for file in files)

@@ -133,6 +133,7 @@ def test_verify_finds_a_row_that_was_moved_out_of_its_cells(tmp_path, key):
             collection.verify()
 
 
+@pytest.mark.slow
 @needs_data
 def test_nine_in_ten_neighbours_from_about_a_third_of_the_photographs(client):
     from veilsearch.client.images import extract

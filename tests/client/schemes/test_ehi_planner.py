@@ -45,6 +45,7 @@ def costs(collection, queries, k, **options):
     return np.array([(cost.rounds, cost.bytes_sent + cost.bytes_received) for cost in each])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("generate", [clustered, curves])
 def test_auto_is_within_a_tenth_of_the_best_fixed_lambda(owner, link, generate):
     queries, records = np.split(generate(np.random.default_rng(1), 8100), [100])

@@ -145,6 +145,7 @@ def test_a_deep_ehi_tree_stays_exact_as_it_grows_and_empties(client, options, mo
     model.finish()
 
 
+@pytest.mark.slow
 @needs_data
 @pytest.mark.parametrize("name", ["yeast", "mush", "shuttle", "temps", "words"])
 def test_ehi_equals_a_scan_on_real_data(client, name):

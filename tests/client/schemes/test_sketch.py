@@ -80,6 +80,7 @@ def test_recall_with_exact_distances_in_one_round(client, metric, width):
         assert recall(collection.query_many(queries, k), metric, records, queries, k) >= 0.97
 
 
+@pytest.mark.slow
 @needs_data
 @pytest.mark.parametrize(("file", "metric"), [("sift10k/base.npy", "l2"), ("text/abc_minilm.npy", "cosine")])
 def test_recall_on_real_embeddings(client, file, metric):

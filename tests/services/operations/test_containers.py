@@ -122,6 +122,7 @@ def test_a_container_for_each_service_runs_the_study(tmp_path, programs):
     assert int(re.search(r"(\d+)\s*$", compose.log("proxy"))[1]) > 100_000  # the bytes that it carried
 
 
+@pytest.mark.slow
 def test_two_replicas_share_postgres_and_s3(programs, key):
     backends.require()
     # Not under pytest's own folder, which the user `postgres` may not enter.

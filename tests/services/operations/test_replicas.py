@@ -108,6 +108,7 @@ def test_a_crowd_on_sqlite(services, tmp_path, scheme):
     assert crowding.run(services.location, tmp_path, scheme, writers=2, readers=4, writes_each=2)[0] == 4
 
 
+@pytest.mark.slow
 def test_a_crowd_on_two_replicas_outlives_one(scaled, tmp_path):
     settings, _ = scaled
     with Services(**settings) as survivor, Services(**settings) as doomed:

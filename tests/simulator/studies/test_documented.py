@@ -13,7 +13,10 @@ from veilsearch.cli.main import STUDIES
 
 
 def documented(study):
-    return pytest.mark.parametrize("command", commands(f"{STUDY}{study} "))
+    """The manual's commands for a study. All but the first are slow trials."""
+    first, *others = commands(f"{STUDY}{study} ")
+    slow = [pytest.param(command, marks=pytest.mark.slow) for command in others]
+    return pytest.mark.parametrize("command", [first, *slow])
 
 
 def study(command, options, folder):

@@ -106,6 +106,7 @@ while True:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_kills_at_random_moments_lose_no_record(key, filled, rows, tmp_path):
     chance, kills = random.Random(0), int(os.environ.get("OBLIVIOUS_KILLS", 4))

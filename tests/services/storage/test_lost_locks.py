@@ -134,7 +134,7 @@ def test_writers_that_keep_losing_their_locks_and_fork_in_mid_write(new_site, st
     site = new_site("embedded")
     writer, here = start(site.open()), Path(__file__).parent
     writer.storage.close()
-    environment = os.environ | {"PYTHONPATH": f"{here}{os.pathsep}{here.parents[1]}/benchmarks"}
+    environment = os.environ | {"PYTHONPATH": f"{here}{os.pathsep}{here.parents[2]}/benchmarks"}
     command = [sys.executable, "-P", "-c", CHURN, site.data, writer.slot.hex()]
     children = [subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) for _ in range(2)]
     lines = b"".join(child.communicate()[0] for child in children).decode().split()

@@ -235,7 +235,7 @@ def test_killing_a_replica_loses_no_acknowledged_write(site, start):
     writer, chance = start(site.open(grace_s=0, lease_s=0, cache_bytes=0)), random.Random(1)
     place = [str(part or "") for part in (site.data, site.database, site.objects)]
     here = os.path.dirname(__file__)  # noqa: PTH120
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([here, f"{here}/../../benchmarks"])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([here, f"{here}/../../../benchmarks"])}
     for _ in range(3):
         command = [sys.executable, "-P", "-c", CHURN, writer.slot.hex(), *place]
         with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as child:

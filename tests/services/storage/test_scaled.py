@@ -297,6 +297,7 @@ def test_collections_add_no_relation_and_every_table_has_a_key(scaled, start, re
     assert requests == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["postgres", "s3"])
 def test_an_outage_is_a_clean_refusal_and_then_all_is_well(scaled, start, caplog, monkeypatch, name):
     monkeypatch.setattr("veilsearch.services.storage.postgres.WAIT_S", 1.0)

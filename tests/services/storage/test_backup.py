@@ -199,6 +199,7 @@ def test_storage_that_is_all_damaged_gives_no_backup(new_site, client_of, tmp_pa
     assert list(folder.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_dump_and_a_load_stream(site, start):
     storage = site.open()
     writer = start(storage)
