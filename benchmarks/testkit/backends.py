@@ -74,10 +74,11 @@ class Server:
 
     def start(self):
         log = self.folder / "log"
+        # Popen's own `user=` needs a full fork, which can abort the child while gRPC is at work here.
+        ids = [f"--re{kind}={self.identity['user']}" for kind in ("uid", "gid") if self.identity]
+        command = ["setpriv", *ids, "--clear-groups", *self.command] if ids else self.command
         with log.open("ab") as output:
-            self.process = subprocess.Popen(
-                self.command, cwd=self.folder, stdout=output, stderr=output, **self.identity
-            )
+            self.process = subprocess.Popen(command, cwd=self.folder, stdout=output, stderr=output)
         give_up = time.monotonic() + START_TIMEOUT_S
         while not self.is_ready():
             if self.process.poll() is not None or time.monotonic() > give_up:
