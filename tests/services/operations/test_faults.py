@@ -29,6 +29,13 @@ def test_writes_survive_faults_behind_nginx(tmp_path):
         assert trial.run(faults, ["ehi", "oblivious"]).total() == len(faults)
 
 
+@pytest.mark.slow
+def test_writes_survive_faults_on_postgresql_and_s3_through_pgbouncer(tmp_path, scaled):
+    faults = ["kill index", "kill blobs", "kill writer", "kill pgbouncer", "lose the reply"]
+    with crashing.deployed(tmp_path, 0, scaled, pooled=True) as trial:
+        assert trial.run(faults, ["ehi", "mpt"]).total() == len(faults)
+
+
 def test_an_upload_that_is_cut_leaves_the_users_file_to_the_next_attempt(proxy, key):
     rewound, overlaps = threading.Event(), []
 
