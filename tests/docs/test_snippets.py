@@ -160,4 +160,5 @@ def test_backup_restore_and_serving_from_postgresql_and_s3(tmp_path, key, s3):
             serving(on_port(localised(serve, given), port), tmp_path),
             Client(f"grpc://127.0.0.1:{port}", key) as moved,
         ):
+            moved.accept("words")  # this machine has seen later versions at ./data
             assert [hit.object for hit in moved.collection("words").query("mitten")] == ["kitten"]

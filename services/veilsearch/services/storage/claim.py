@@ -17,7 +17,7 @@ import threading
 from veilsearch.services.errors import CannotStore
 from veilsearch.services.storage.bucket import Bucket, Missing
 from veilsearch.services.storage.ledger import column
-from veilsearch.services.storage.postgres import Connection, Tables
+from veilsearch.services.storage.postgres import PgConnection, Tables
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class NotLive(CannotStore):
         )
 
 
-def bind(db: Connection, bucket: Bucket, store: str) -> None:
+def bind(db: PgConnection, bucket: Bucket, store: str) -> None:
     """Tie the database to its first bucket, so that a replica with another cannot scatter or miss objects."""
     if db.run("UPDATE veilsearch.store SET bound = true WHERE NOT bound RETURNING 1"):
         bucket.put(_marker(store), FIRST_MARK)
@@ -51,7 +51,7 @@ def read_mark(bucket: Bucket, store: str) -> bytes:
         raise CannotStore("this database keeps its objects in another bucket or prefix; name it") from None
 
 
-def stake(db: Connection, address: str, *, dormant: bool) -> None:
+def stake(db: PgConnection, address: str, *, dormant: bool) -> None:
     """Record the first claim. A dormant one waits for a write to show that the database is in use."""
     db.run(
         f"INSERT INTO veilsearch.claim VALUES (true, {THIS_DATABASE}, pg_postmaster_start_time(), ?, ?, ?)",

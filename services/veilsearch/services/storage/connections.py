@@ -39,7 +39,7 @@ class NoDatabase(sqlite3.DatabaseError):
     sqlite_errorcode = sqlite3.SQLITE_NOTADB
 
 
-class Connection(sqlite3.Connection):
+class SqliteConnection(sqlite3.Connection):
     def __init__(self, path: Path, mode: str, timeout_s: float = BUSY_TIMEOUT_S) -> None:
         uri = f"file:{quote(os.fsencode(path), safe='')}?mode={mode}"
         super().__init__(uri, timeout_s, isolation_level=None, check_same_thread=False, uri=True)
@@ -67,8 +67,8 @@ class DatabaseFile:
         self.users: WeakSet[object] = WeakSet()  # the storages of this process that have not closed
         self._lock, self._mapped = folder / LOCK_NAME, mapped
         # Only the last connection to close deletes the log, and a read-only one cannot. This one closes last.
-        self._guard: Connection | None = None
-        self._idle: list[Connection] = []
+        self._guard: SqliteConnection | None = None
+        self._idle: list[SqliteConnection] = []
         self._lent = 0  # how many connections are in use
         self._lending = False  # while closed, and while waiting for those to come back
         self._inodes: list[int | None] = []  # of the three files, as they were opened
@@ -80,7 +80,7 @@ class DatabaseFile:
             yield
 
     @contextmanager
-    def connection(self, *, holding_lock: bool = False) -> Iterator[Connection]:
+    def connection(self, *, holding_lock: bool = False) -> Iterator[SqliteConnection]:
         """Only the holder of the lock may write with it."""
         with process.no_fork():
             while not (db := self._borrow()):
@@ -137,7 +137,7 @@ class DatabaseFile:
         if not self.path.exists():
             raise NoDatabase("its database is missing")
         self._remove_log_if_alone()
-        guard = Connection(self.path, "ro")
+        guard = SqliteConnection(self.path, "ro")
         try:
             if not (found := guard.run("PRAGMA user_version")[0][0]):
                 raise NoDatabase("its database is empty")
@@ -156,7 +156,7 @@ class DatabaseFile:
     def _remove_log_if_alone(self) -> bool:
         if not self._log_index.exists():
             return True
-        with closing(Connection(self.path, "rw", timeout_s=0)) as db:
+        with closing(SqliteConnection(self.path, "rw", timeout_s=0)) as db:
             db.execute("PRAGMA locking_mode = EXCLUSIVE")  # which keeps the log's index in memory
             try:
                 db.run("PRAGMA user_version")
@@ -168,7 +168,7 @@ class DatabaseFile:
             self._log_index.unlink()
         return True  # closing has moved the log into the database
 
-    def _borrow(self) -> Connection | None:
+    def _borrow(self) -> SqliteConnection | None:
         """None if the files must be opened first."""
         if not self._is_current():
             return None
@@ -181,7 +181,7 @@ class DatabaseFile:
                 return self._idle.pop()
         db = None
         try:
-            db = Connection(self.path, "rw")
+            db = SqliteConnection(self.path, "rw")
             db.executescript(
                 f"PRAGMA cache_size = -16384; PRAGMA journal_size_limit = {64 << 20};"
                 f"PRAGMA mmap_size = {1 << 40 if self._mapped else 0};"  # SQLite lowers it to its limit
@@ -192,7 +192,7 @@ class DatabaseFile:
             raise
         return db
 
-    def _give_back(self, db: Connection | None, *, reusable: bool = True) -> None:
+    def _give_back(self, db: SqliteConnection | None, *, reusable: bool = True) -> None:
         with process.changed:
             try:
                 if db and reusable and not db.in_transaction and len(self._idle) < IDLE_CONNECTIONS:

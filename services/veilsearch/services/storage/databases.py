@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 from veilsearch.services.errors import CannotStore, Damaged
 from veilsearch.services.storage import folders
 from veilsearch.services.storage.base import label_of
-from veilsearch.services.storage.connections import FILE_NAME, Connection, DatabaseFile, database_in
+from veilsearch.services.storage.connections import FILE_NAME, DatabaseFile, SqliteConnection, database_in
 from veilsearch.services.storage.dumps import TAKEN
 from veilsearch.services.storage.ledger import NO_COLLECTION, head
 from veilsearch.v1.chain import FORMAT
@@ -67,7 +67,7 @@ def storage_errors(slot: bytes = b"") -> Iterator[None]:
         raise CannotStore(f"the storage failed: {cause}; check the data folder and its disk") from error
 
 
-def empty_log(db: Connection, *, patient: bool = True) -> None:
+def empty_log(db: SqliteConnection, *, patient: bool = True) -> None:
     """Move the log into the database, and leave none of its bytes. The caller holds the lock."""
     db.execute(f"PRAGMA busy_timeout = {1000 * (folders.BUSY_TIMEOUT_S if patient else READERS_WAIT_S):.0f}")
     try:
@@ -106,7 +106,7 @@ class Databases:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with TemporaryDirectory(dir=folder.parent) as scratch:
                 (new := Path(scratch, "new")).joinpath("blobs").mkdir(parents=True)
-                with closing(Connection(new / FILE_NAME, "rwc")) as db:
+                with closing(SqliteConnection(new / FILE_NAME, "rwc")) as db:
                     db.executescript(SCHEMA)
                 folders.sync_folder(new)
                 try:
@@ -118,12 +118,12 @@ class Databases:
                 folders.sync_folder(changed)
 
     @contextmanager
-    def connect(self, slot: bytes) -> Iterator[Connection]:
+    def connect(self, slot: bytes) -> Iterator[SqliteConnection]:
         with storage_errors(slot), self.file(slot).connection() as db:
             yield db
 
     @contextmanager
-    def writing(self, slot: bytes) -> Iterator[Connection]:
+    def writing(self, slot: bytes) -> Iterator[SqliteConnection]:
         """The only connection that writes or checkpoints, until the block ends.
 
         SQLite lets a commit overlap the checkpoint that follows another, and before 3.51.3 that can
@@ -137,7 +137,7 @@ class Databases:
             yield db
 
     @contextmanager
-    def transaction(self, slot: bytes, *, durable: bool) -> Iterator[Connection]:
+    def transaction(self, slot: bytes, *, durable: bool) -> Iterator[SqliteConnection]:
         """A durable transaction syncs the log, and with it every earlier transaction that did not."""
         with self.writing(slot) as db:
             db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
@@ -155,7 +155,7 @@ class Databases:
             scratch.mkdir()
             try:
                 db.run("VACUUM INTO CAST(? AS TEXT)", os.fsencode(scratch.absolute() / FILE_NAME))
-                with closing(Connection(scratch / FILE_NAME, "ro")) as copy:
+                with closing(SqliteConnection(scratch / FILE_NAME, "ro")) as copy:
                     copy.backup(db)
             finally:
                 folders.remove_folder(scratch)

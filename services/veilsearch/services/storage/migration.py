@@ -14,7 +14,7 @@ from veilsearch.services.storage import claim, schema
 from veilsearch.services.storage.bucket import Bucket
 from veilsearch.services.storage.ledger import column, require_format
 from veilsearch.services.storage.packs import mark_untidy
-from veilsearch.services.storage.postgres import SETUP, Connection, Tables, damaged
+from veilsearch.services.storage.postgres import SETUP, PgConnection, Tables, damaged
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ def open_store(tables: Tables, bucket: Bucket) -> str:
     return str(name)
 
 
-def forget_damage(db: Connection, slot: bytes) -> bool:
+def forget_damage(db: PgConnection, slot: bytes) -> bool:
     """Remove the old tables of the chosen slot if they could not be moved, and say whether that was so."""
     query = "UPDATE veilsearch.collections SET damaged = false WHERE id = ? AND damaged RETURNING 1"
     if found := bool(db.run(query, db.scope.id)):
@@ -120,7 +120,7 @@ def _finish(tables: Tables, *, behind: bool) -> None:
             db.run("UPDATE veilsearch.claim SET marks = '{}' WHERE ?", behind)
 
 
-def _has(db: Connection, table: str) -> bool:
+def _has(db: PgConnection, table: str) -> bool:
     return bool(db.run("SELECT 1 FROM pg_tables WHERE schemaname = 'veilsearch' AND tablename = ?", table))
 
 

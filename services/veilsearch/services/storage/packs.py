@@ -15,7 +15,7 @@ from uuid import uuid4
 from veilsearch.services.errors import BadRequest, CannotStore, Damaged
 from veilsearch.services.storage import ledger
 from veilsearch.services.storage.bucket import Bucket, Missing
-from veilsearch.services.storage.postgres import Connection, Tables, damaged
+from veilsearch.services.storage.postgres import PgConnection, Tables, damaged
 from veilsearch.services.storage.schema import scope_of
 from veilsearch.v1.chain import address_of
 from veilsearch.v1.limits import SLOT_BYTES
@@ -43,7 +43,7 @@ def layout(items: Iterable[bytes]) -> tuple[list[int], list[int]]:
     return list(accumulate(sizes, initial=0))[:-1], sizes
 
 
-def mark_untidy(db: Connection) -> None:
+def mark_untidy(db: PgConnection) -> None:
     """Tell the sweep that the chosen slot's packs have gained dead bytes."""
     db.run("UPDATE veilsearch.collections SET untidy = gen_random_uuid() WHERE id = ?", db.scope.id)
 
@@ -58,7 +58,7 @@ class Packs:
         return f"{self._store}/{slot[:SLOT_BYTES].hex()}"
 
     def upload(
-        self, slot: bytes, body: Callable[[], bytes], record: Callable[[Connection, str], int]
+        self, slot: bytes, body: Callable[[], bytes], record: Callable[[PgConnection, str], int]
     ) -> None:
         """Store a pack. `record` then gives its contents their rows, and returns how many bytes got one.
 
@@ -88,7 +88,7 @@ class Packs:
     def write_pages(self, slot: bytes, lease: bytes, pages: Sequence[bytes]) -> None:
         by_address = {address_of(page): page for page in pages}
 
-        def record(db: Connection, pack: str) -> int:
+        def record(db: PgConnection, pack: str) -> int:
             query = f"INSERT INTO pages SELECT address, ?, ?, start, size FROM {NEW_ITEMS}"
             values = ledger.touch_lease(db, lease), pack, list(by_address), *layout(by_address.values())
             return sum(ledger.column(db, f"{query} ON CONFLICT DO NOTHING RETURNING size", *values))

@@ -11,7 +11,7 @@ from veilsearch.services.errors import BadRequest
 from veilsearch.services.storage import ledger
 from veilsearch.services.storage.base import BlobWriter
 from veilsearch.services.storage.packs import NEW_ITEMS, PLACE, Packs, Place, layout
-from veilsearch.services.storage.postgres import Connection, Tables
+from veilsearch.services.storage.postgres import PgConnection, Tables
 from veilsearch.services.storage.schema import scope_of
 
 PART_BYTES = 8 << 20
@@ -28,7 +28,7 @@ class Blobs:
         addresses, contents = [address for address, _ in blobs], [data for _, data in blobs]
         items = addresses, *layout(contents)
 
-        def record(db: Connection, pack: str) -> int:
+        def record(db: PgConnection, pack: str) -> int:
             query = f"INSERT INTO blobs SELECT address, ?, 1, size FROM {NEW_ITEMS} ON CONFLICT DO NOTHING"
             sizes = ledger.column(db, f"{query} RETURNING size", ledger.touch_lease(db, lease), *items)
             if len(sizes) < len(blobs):
@@ -46,7 +46,7 @@ class Blobs:
             lease_id = ledger.begin_blob(db, lease, address)
 
         def upload(position: int, part: bytes) -> None:
-            def record(db: Connection, pack: str) -> int:
+            def record(db: PgConnection, pack: str) -> int:
                 query = (
                     "INSERT INTO parts SELECT address, ?, ?, 0, ? FROM blobs WHERE address = ? AND +lease = ?"
                 )

@@ -71,7 +71,7 @@ def _errors() -> Iterator[None]:
         raise Unreachable(f"the database {cause}; check that PostgreSQL is running, and its URL") from None
 
 
-class Connection(psycopg.Connection[TupleRow]):
+class PgConnection(psycopg.Connection[TupleRow]):
     scope: schema.Scope  # of the slot that the transaction has chosen
 
     def run(self, sql: str, *values: object) -> list[Any]:
@@ -107,11 +107,11 @@ class Tables:
         except (psycopg.Error, ValueError):
             raise CannotStore("the database's URL is malformed; use postgresql://USER@HOST/NAME") from None
         options |= {"autocommit": True, "prepare_threshold": None}
-        with _errors(), Connection.connect(**options) as db:  # the pool would hide why it cannot connect
+        with _errors(), PgConnection.connect(**options) as db:  # the pool would hide why it cannot connect
             self.address = _address(db, options)
         self._known: set[bytes] = set()
         self._pool = ConnectionPool(
-            connection_class=Connection,
+            connection_class=PgConnection,
             kwargs=options,
             min_size=1,
             max_size=MAX_CONNECTIONS,
@@ -157,27 +157,27 @@ class Tables:
             return db.run(sql, *values)
 
     @contextmanager
-    def begin(self, first: str = "") -> Iterator[Connection]:
+    def begin(self, first: str = "") -> Iterator[PgConnection]:
         """A durable transaction, whose first statements share a round trip with its settings."""
         with self._connection() as db, db.transaction():
             db.execute(SETTINGS + first)
             yield db
 
     @contextmanager
-    def connect(self, slot: bytes) -> Iterator[Connection]:
+    def connect(self, slot: bytes) -> Iterator[PgConnection]:
         self._require(slot)
         with self._choose(slot, lock=False) as db:
             yield db
 
     @contextmanager
-    def transaction(self, slot: bytes, *, durable: bool = True) -> Iterator[Connection]:
+    def transaction(self, slot: bytes, *, durable: bool = True) -> Iterator[PgConnection]:
         """Every one is durable: objects are deleted on the strength of what the tables say."""
         self._require(slot)
         with self.locked(slot) as db:
             yield db
 
     @contextmanager
-    def locked(self, slot: bytes) -> Iterator[Connection]:
+    def locked(self, slot: bytes) -> Iterator[PgConnection]:
         """Like `transaction`, but on a slot that may be damaged or not yet listed."""
         with self._choose(slot, lock=True) as db:
             yield db
@@ -218,7 +218,7 @@ class Tables:
             raise CannotStore(NO_COLLECTION)
 
     @contextmanager
-    def _choose(self, slot: bytes, *, lock: bool) -> Iterator[Connection]:
+    def _choose(self, slot: bytes, *, lock: bool) -> Iterator[PgConnection]:
         scope = schema.scope_of(slot)
         choice = (
             f"SET LOCAL search_path = {schema.views(scope.shard)};"
@@ -231,7 +231,7 @@ class Tables:
             yield db
 
     @contextmanager
-    def _connection(self) -> Iterator[Connection]:
+    def _connection(self) -> Iterator[PgConnection]:
         with _errors():
             db = self._pool.getconn()
             try:
@@ -239,7 +239,7 @@ class Tables:
             finally:
                 self._pool.putconn(db)
 
-    def _check(self, db: Connection) -> None:
+    def _check(self, db: PgConnection) -> None:
         """An idle connection has something to read only if the server has closed it, which costs no trip."""
         waiting = select.poll()
         waiting.register(db.fileno(), select.POLLIN)
@@ -248,7 +248,7 @@ class Tables:
             db.execute("")
 
 
-def _address(db: Connection, options: dict[str, Any]) -> str:
+def _address(db: PgConnection, options: dict[str, Any]) -> str:
     """Where the operator said that the database is. A local address means another server on each machine."""
     host, port = options.get("host") or db.info.host, options.get("port") or db.info.port
     if is_loopback(host) or host.startswith(("/", "@")):

@@ -22,7 +22,7 @@ from veilsearch.services.storage.claim import Claim, read_mark
 from veilsearch.services.storage.packs import Packs, mark_untidy
 from veilsearch.services.storage.page_cache import PageCache
 from veilsearch.services.storage.parts import Blobs
-from veilsearch.services.storage.postgres import WRITING, Connection, Tables
+from veilsearch.services.storage.postgres import WRITING, PgConnection, Tables
 from veilsearch.services.storage.schema import scope_of
 from veilsearch.services.storage.tidying import Tidier
 
@@ -161,7 +161,7 @@ def _beside(slot: bytes) -> bytes:
     return slot + b"restoring"
 
 
-def _clear(db: Connection, slot: bytes) -> bool:
+def _clear(db: PgConnection, slot: bytes) -> bool:
     """Empty the chosen slot without reading what it holds, and say whether it held anything."""
     held = bool(db.run("DELETE FROM head RETURNING 1"))
     held |= bool(db.run("UPDATE packs SET dead = true WHERE size >= 0 RETURNING 1"))
@@ -172,7 +172,7 @@ def _clear(db: Connection, slot: bytes) -> bool:
     return migration.forget_damage(db, slot) or held
 
 
-def _take_upload(db: Connection, slot: bytes) -> None:
+def _take_upload(db: PgConnection, slot: bytes) -> None:
     """Give the chosen slot all that was uploaded beside it."""
     beside = _lock_beside(db, slot)
     for table, whole in UPLOADED.items():
@@ -180,7 +180,7 @@ def _take_upload(db: Connection, slot: bytes) -> None:
         db.run(query, db.scope.id, beside)
 
 
-def _discard_upload(db: Connection, slot: bytes) -> None:
+def _discard_upload(db: PgConnection, slot: bytes) -> None:
     """Forget what was uploaded beside the chosen slot, whose sweep or purge then deletes the packs."""
     beside = _lock_beside(db, slot)
     for table, whole in UPLOADED.items():
@@ -191,7 +191,7 @@ def _discard_upload(db: Connection, slot: bytes) -> None:
             db.run(f"DELETE FROM veilsearch.{table} {mine}", beside)
 
 
-def _lock_beside(db: Connection, slot: bytes) -> UUID:
+def _lock_beside(db: PgConnection, slot: bytes) -> UUID:
     """Lock the slot beside the chosen one, and return its id."""
     scope = scope_of(_beside(slot))
     db.run("SELECT pg_advisory_xact_lock(?, ?)", WRITING, scope.lock)

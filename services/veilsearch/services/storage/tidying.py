@@ -11,7 +11,7 @@ from veilsearch.services.storage.base import Retention
 from veilsearch.services.storage.bucket import Bucket
 from veilsearch.services.storage.claim import Claim
 from veilsearch.services.storage.packs import PACK_BYTES, PLACE, Packs, Place, layout
-from veilsearch.services.storage.postgres import Connection, Tables
+from veilsearch.services.storage.postgres import PgConnection, Tables
 
 MIN_LIVE = 0.5  # a pack with a smaller share of live bytes is repacked
 DELETES_PER_REQUEST = 1000
@@ -89,7 +89,7 @@ class Tidier:
             held = self._packs.fetch(slot, locate(), locate)
             return b"".join(held.values())
 
-        def record(db: Connection, pack: str) -> int:
+        def record(db: PgConnection, pack: str) -> int:
             # Only what is still where it was read: it may have died, moved, or been stored anew.
             items = [place.address for place in held], *layout(held.values())
             was = [place.pack for place in held], [place.start for place in held]
