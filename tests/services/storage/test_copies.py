@@ -67,9 +67,20 @@ def copy_folder(server, source, target):
     subprocess.run(["cp", "-a", source, target], check=True, **server.identity)
 
 
-def test_a_copy_deletes_nothing_and_says_why(scaled, start, caplog):
+def restored_from_a_dump(site):
+    twin = copy(site)
+    twin.database = site.postgres.new_database()
+    dump = subprocess.check_output([backends.program("pg_dump"), "--format=custom", site.database])
+    subprocess.run([backends.program("pg_restore"), "-1", "-d", twin.database], input=dump, check=True)
+    return twin
+
+
+@pytest.mark.parametrize(
+    "copy_of", [lambda site: site.copy(), restored_from_a_dump], ids=["template", "dump"]
+)
+def test_a_copy_deletes_nothing_and_says_why(scaled, start, caplog, copy_of):
     history = History(scaled.open(), start)
-    twin = scaled.copy()
+    twin = copy_of(scaled)
     history.go_on(scaled.open())
     assert_deletes_nothing(twin, history, "is a copy")
     assert "is a copy" in caplog.text

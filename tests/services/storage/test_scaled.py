@@ -154,6 +154,19 @@ def test_a_pooler_in_transaction_mode_mixes_up_nothing_and_keeps_no_state(new_si
         )
 
 
+def test_a_plain_role_is_enough_and_the_tables_may_be_published(scaled, start):
+    role, name = f"role_{os.urandom(6).hex()}", scaled.database.rpartition("/")[2]
+    scaled.sql(
+        f"CREATE ROLE {role} LOGIN PASSWORD '{scaled.postgres.password}';"
+        f" GRANT CREATE ON DATABASE {name} TO {role}; CREATE PUBLICATION everything FOR ALL TABLES"
+    )
+    scaled.database = scaled.database.replace("veilsearch:", f"{role}:")
+    writer = start(scaled.open())
+    writer.commit([b"old", b"page"], {bytes(16): b"blob"}, rows=[(0, address_of(b"old"), b"key", b"")])
+    writer.commit(retire=[b"old", bytes(16)], purge=True)
+    assert list(scaled.bulk().values()) == [b"page"]
+
+
 def test_replicas_may_finish_one_purge_together(scaled, start):
     replicas = [scaled.open(grace_s=0, cache_bytes=0) for _ in range(3)]
     writer, kept, doomed = start(replicas[0]), [os.urandom(99) for _ in range(6)], []
@@ -210,6 +223,15 @@ def test_a_damaged_collection_is_named_harms_no_other_and_can_be_replaced(scaled
     storage.load(broken.slot, saved, replace=True)
     assert (broken.stored(pages), broken.blob(bytes(16))) == (set(pages[:2]), b"blob")
     assert sum(map(len, scaled.bulk().values())) == storage.usage().stored_bytes == 30
+
+
+def test_a_collection_whose_manifest_is_garbled_can_be_dropped(scaled, client_of):
+    storage = scaled.open()
+    client_of(storage).create_collection("c", "l1").upsert(["a"], [[1]], payloads=[b"payload"])
+    for shard in range(8):
+        scaled.sql(f"UPDATE veilsearch.head_{shard} SET signed = 'garbled'")
+    (client := client_of(storage)).drop_collection("c")
+    assert (list(client.collections()), scaled.bulk()) == ([], {})
 
 
 def test_a_replacement_shows_only_once_whole_and_a_killed_one_leaves_nothing(scaled, start, monkeypatch):

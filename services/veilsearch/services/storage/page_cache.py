@@ -64,9 +64,11 @@ class PageCache:
     def purging(self, slot: bytes) -> Iterator[None]:
         """Announce that the ledger has forgotten pages. When the block ends, no replica serves them."""
         with self._tables.begin() as db:
-            # The counter's row lock makes purges appear in the order of their numbers.
+            # The counter's row lock makes purges appear in the order of their numbers. The clock keeps the
+            # numbers rising when the database is rewound under running replicas.
             db.run(
-                "WITH counted AS (UPDATE veilsearch.store SET purges = purges + 1 RETURNING purges)"
+                "WITH counted AS (UPDATE veilsearch.store"
+                " SET purges = greatest(purges + 1, extract(epoch FROM now()) * 1000) RETURNING purges)"
                 " UPDATE veilsearch.collections SET purged = counted.purges FROM counted WHERE id = ?",
                 scope_of(slot).id,
             )

@@ -44,7 +44,7 @@ DEFAULTS = {
 }
 MAX_CONNECTIONS = 16
 WAIT_S = 5.0  # for a connection from the pool
-REWRITE_S = 20.0  # how long a purge waits for the transactions that can still see what it deleted
+REWRITE_S = 15.0  # how long a purge waits for the transactions that can still see what it deleted
 SETUP, WRITING = range(0x7665_696C, 0x7665_696C + 2)  # the first keys of advisory locks
 
 
@@ -128,24 +128,26 @@ class Tables:
 
     def exists(self, slot: bytes) -> bool:
         if slot not in self._known:
-            self.head(slot)
-        return slot in self._known
+            found = self.read(
+                "SELECT damaged FROM veilsearch.collections WHERE id = ?", schema.scope_of(slot).id
+            )
+            if not found:
+                return False
+            if found[0][0]:
+                raise damaged(slot, "its tables could not be read when the store was upgraded")
+            self._known.add(slot)
+        return True
 
     def head(self, slot: bytes) -> StoredHead | None:
-        """In one round trip, since every read asks."""
-        scope = schema.scope_of(slot)
-        found = self.read(
-            "SELECT damaged, sequence, digest, signed FROM veilsearch.collections"
-            f" LEFT JOIN {schema.table('head', scope.shard)} ON collection = id WHERE id = ?",
-            scope.id,
-        )
-        if not found:
+        """Every read asks, so this takes one round trip and no transaction."""
+        if not self.exists(slot):
             return None
-        [(unreadable, sequence, digest, signed)] = found
-        if unreadable:
-            raise damaged(slot, "its tables could not be read when the store was upgraded")
-        self._known.add(slot)
-        return None if signed is None else StoredHead(Version(sequence, digest), signed)
+        scope = schema.scope_of(slot)
+        query = (
+            f"SELECT sequence, digest, signed FROM {schema.table('head', scope.shard)} WHERE collection = ?"
+        )
+        found = self.read(query, scope.id)
+        return StoredHead(Version(*found[0][:2]), found[0][2]) if found else None
 
     def create(self, slot: bytes) -> None:
         with self.locked(slot) as db:
@@ -186,7 +188,7 @@ class Tables:
         """Leave no byte of the slot's deleted manifests and rows in the tables' files."""
         with self.connect(slot) as db:
             [(now, lost_rows)] = db.run("SELECT pg_current_xact_id()::xid::text, sequence > 0 FROM horizon")
-        give_up, pause_s = time.monotonic() + REWRITE_S, 0.05
+        give_up, pause_s = time.monotonic() + REWRITE_S, 0.1
         for view in schema.SHARDED if lost_rows else ["head"]:
             while not self._cluster(schema.table(view, schema.scope_of(slot).shard), now):
                 if time.monotonic() + pause_s > give_up:
@@ -194,7 +196,8 @@ class Tables:
                         "a long transaction in PostgreSQL, such as pg_dump's, can still see it;"
                         " the first sweep after that ends will erase it"
                     )
-                time.sleep(pause_s := 2 * pause_s)
+                time.sleep(pause_s)
+                pause_s *= 2
 
     def close(self) -> None:
         self._pool.close()

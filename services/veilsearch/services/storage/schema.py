@@ -69,7 +69,7 @@ CREATE TABLE pages (
     pack text COLLATE "C" NOT NULL, start bigint NOT NULL, size integer NOT NULL,
     {COLLECTION}, PRIMARY KEY (address, collection));
 CREATE INDEX ON pages (collection, lease) WHERE lease IS NOT NULL;
-CREATE INDEX ON pages (pack, collection);
+CREATE INDEX ON pages (pack);
 CREATE TABLE blobs (
     address bytea, lease bigint NOT NULL, whole integer NOT NULL, size bigint NOT NULL,
     {COLLECTION}, PRIMARY KEY (address, collection));
@@ -79,7 +79,7 @@ CREATE TABLE parts (
     pack text COLLATE "C" NOT NULL, start bigint NOT NULL, size integer NOT NULL,
     {COLLECTION}, PRIMARY KEY (address, collection, position),
     FOREIGN KEY (address, collection) REFERENCES blobs ON DELETE CASCADE ON UPDATE CASCADE);
-CREATE INDEX ON parts (pack, collection);
+CREATE INDEX ON parts (pack);
 CREATE TABLE retired (
     address bytea NOT NULL, at float8 NOT NULL, {COLLECTION}, id uuid PRIMARY KEY DEFAULT gen_random_uuid());
 CREATE INDEX ON retired (collection, at);
