@@ -22,16 +22,8 @@ if TYPE_CHECKING:
     from veilsearch.client.metrics import Graph, Metric, Signature
     from veilsearch.client.results import Cost, Hit, Info, Record, Result, Verified
 
-# Imported on first use, so that a command that needs only a key or an error does not wait for SciPy.
-_MODULES = {
-    "asynchronous": ["AsyncClient", "AsyncCollection"],
-    "client": ["Client"],
-    "collection": ["Collection"],
-    "images": ["Extractor"],
-    "crypto.keys": ["Key"],
-    "metrics": ["Graph", "Metric", "Signature"],
-    "results": ["Cost", "Hit", "Info", "Record", "Result", "Verified"],
-}
+# Imported on first use, lightest first, so that a command that needs only a key does not wait for NumPy.
+_MODULES = ("results", "crypto.keys", "metrics", "images", "client", "asynchronous")
 
 __all__ = [
     "AlreadyExists",
@@ -61,7 +53,7 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        for module, names in _MODULES.items():
-            if name in names:
-                return getattr(import_module(f"{__name__}.{module}"), name)
+        for module in _MODULES if name in __all__ else ():
+            if found := getattr(import_module(f"{__name__}.{module}"), name, None):
+                return found
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,7 +7,7 @@ names if it has any, and otherwise one column named after its kind.
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -20,6 +20,7 @@ from veilsearch.client.files.dataset import Kind
 from veilsearch.client.files.roles import ID_NAME
 from veilsearch.client.files.source import StrPath
 from veilsearch.client.files.writing import output_suffix, replacing, write_csv, write_xlsx
+from veilsearch.client.results import Record
 
 _BATCH_ROWS = 64
 _SQL_TYPES = {
@@ -38,16 +39,7 @@ _SQL_TYPES = {
 }
 
 
-class Exportable(Protocol):
-    @property
-    def id(self) -> str: ...
-    @property
-    def object(self) -> Any: ...
-    @property
-    def metadata(self) -> dict[str, Any] | None: ...
-
-
-def write_records(path: StrPath, records: Iterable[Exportable], columns: Sequence[str] | None = None) -> None:
+def write_records(path: StrPath, records: Iterable[Record], columns: Sequence[str] | None = None) -> None:
     """Write .jsonl, .parquet, .csv or .xlsx, by suffix, holding a few records in memory at a time."""
     suffix = output_suffix(path, (".jsonl", ".parquet", ".csv", ".xlsx"))
     records = iter(records)
@@ -67,7 +59,7 @@ def write_records(path: StrPath, records: Iterable[Exportable], columns: Sequenc
 class _Layout:
     """The columns of an export, chosen by its first record, and the types that its rows have held."""
 
-    def __init__(self, first: Exportable | None, columns: Sequence[str] | None) -> None:
+    def __init__(self, first: Record | None, columns: Sequence[str] | None) -> None:
         self.kind: Kind = _kind(first) if first else "vector"
         columns = COMPOUND_COLUMNS.get(self.kind, columns)
         self.is_spread = bool(columns) and (first is None or self._can_spread(first.object, columns or ()))
@@ -86,7 +78,7 @@ class _Layout:
             return False
         return self.kind != "set" and len(obj) == len(columns)
 
-    def row(self, record: Exportable) -> list[Any]:
+    def row(self, record: Record) -> list[Any]:
         value = record.object
         # Nearly every row of a large export is like the one before, and needs no second look.
         if type(value) is np.ndarray and value.dtype is self._plain_dtype and value.ndim == 1:
@@ -97,7 +89,7 @@ class _Layout:
             return [record.id, *value, record.metadata or {}]
         return [record.id, value, record.metadata or {}]
 
-    def _checked(self, record: Exportable) -> Any:
+    def _checked(self, record: Record) -> Any:
         """The object as JSON values."""
         if _kind(record) != self.kind:
             raise InvalidInput(f"Record {record.id!r} is not of the kind {self.kind!r}, as the first one is.")
@@ -137,7 +129,7 @@ def _is_plain_name(name: str) -> bool:
     return not is_reserved and guard(tidy(name)) == name
 
 
-def _kind(record: Exportable) -> Kind:
+def _kind(record: Record) -> Kind:
     obj = record.object
     if isinstance(obj, str | bytes):
         return "text"

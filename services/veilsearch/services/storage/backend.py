@@ -9,11 +9,11 @@ from typing import ClassVar, Generic, TypeVar
 from veilsearch.services.errors import CannotStore, Damaged
 from veilsearch.services.storage import dumps, ledger
 from veilsearch.services.storage.base import (
-    BlobWriter,
     Commit,
     Piece,
     Retention,
     RowChanges,
+    Storage,
     StoredHead,
     Unreachable,
 )
@@ -28,8 +28,7 @@ L = TypeVar("L", bound=ledger.Ledgers)
 RECLAIM_EVERY = 31
 
 
-class Backend(ABC, Generic[L]):
-    remote: bool
+class Backend(Storage, ABC, Generic[L]):
     page_order: ClassVar[str]  # the columns that sort pages as they are stored
 
     def __init__(self, ledgers: L, retention: Retention | None) -> None:
@@ -109,18 +108,6 @@ class Backend(ABC, Generic[L]):
     @abstractmethod
     def stored_pages(self, slot: bytes, addresses: Sequence[bytes]) -> Iterator[bytes]:
         """Like `pages`, but past any cache."""
-
-    @abstractmethod
-    def stage(self, slot: bytes, lease: bytes, pages: Sequence[bytes]) -> None: ...
-
-    @abstractmethod
-    def create_blob(self, slot: bytes, lease: bytes, address: bytes) -> BlobWriter: ...
-
-    @abstractmethod
-    def put_blobs(self, slot: bytes, lease: bytes, blobs: Sequence[tuple[bytes, bytes]]) -> None: ...
-
-    @abstractmethod
-    def read_blob(self, slot: bytes, address: bytes, offset: int, length: int) -> bytes: ...
 
     @abstractmethod
     def _collect(self, slot: bytes, *, purge: bool) -> None:

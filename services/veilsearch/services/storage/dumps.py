@@ -12,7 +12,7 @@ from typing import IO, ClassVar, Protocol
 
 from veilsearch.services.errors import CannotStore
 from veilsearch.services.storage import ledger
-from veilsearch.services.storage.base import BlobWriter, Part, Piece, StoredHead, Vanished
+from veilsearch.services.storage.base import Part, Piece, Storage, StoredHead, Vanished
 from veilsearch.v1 import chain
 from veilsearch.v1.index_pb2 import Row
 from veilsearch.v1.limits import ADDRESS_BYTES, LEASE_BYTES
@@ -29,8 +29,8 @@ LIVE = (
 )
 
 
-class Items(Protocol):
-    """What dumping and loading need of a backend."""
+class Items(Storage, Protocol):
+    """What dumping and loading need of a backend, beyond what every storage has."""
 
     page_order: ClassVar[str]
 
@@ -38,14 +38,6 @@ class Items(Protocol):
     def ledgers(self) -> ledger.Ledgers: ...
 
     def stored_pages(self, slot: bytes, addresses: Sequence[bytes]) -> Iterator[bytes]: ...
-
-    def read_blob(self, slot: bytes, address: bytes, offset: int, length: int) -> bytes: ...
-
-    def stage(self, slot: bytes, lease: bytes, pages: Sequence[bytes]) -> None: ...
-
-    def create_blob(self, slot: bytes, lease: bytes, address: bytes) -> BlobWriter: ...
-
-    def put_blobs(self, slot: bytes, lease: bytes, blobs: Sequence[tuple[bytes, bytes]]) -> None: ...
 
 
 def dump(backend: Items, slot: bytes) -> Generator[Piece, None, None]:

@@ -17,6 +17,7 @@ from veilsearch.services.storage import ledger
 from veilsearch.services.storage.bucket import Bucket, Missing
 from veilsearch.services.storage.postgres import PgConnection, Tables, damaged
 from veilsearch.services.storage.schema import scope_of
+from veilsearch.v1.batches import by_size
 from veilsearch.v1.chain import address_of
 from veilsearch.v1.limits import SLOT_BYTES
 
@@ -104,7 +105,8 @@ class Packs:
             return list(map(Place._make, found))
 
         for start in range(0, len(addresses), ADDRESSES_PER_SELECT):
-            for places in _in_groups(locate(addresses[start : start + ADDRESSES_PER_SELECT])):
+            located = locate(addresses[start : start + ADDRESSES_PER_SELECT])
+            for places in by_size(located, lambda place: place.size, PACK_BYTES):
                 found = self.fetch(slot, places, lambda moved: locate([place.address for place in moved]))
                 yield {place.address: page for place, page in found.items()}
 
@@ -145,11 +147,3 @@ def _runs(places: list[Place]) -> list[list[Place]]:
             runs.append([])
         runs[-1].append(place)
     return [run for runs in by_pack.values() for run in runs]
-
-
-def _in_groups(places: list[Place]) -> Iterator[list[Place]]:
-    first, size = 0, 0
-    for end, place in enumerate(places, 1):
-        if (size := size + place.size) >= PACK_BYTES or end == len(places):
-            yield places[first:end]
-            first, size = end, 0

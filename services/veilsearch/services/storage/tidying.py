@@ -12,6 +12,7 @@ from veilsearch.services.storage.bucket import Bucket
 from veilsearch.services.storage.claim import Claim
 from veilsearch.services.storage.packs import PACK_BYTES, PLACE, Packs, Place, layout
 from veilsearch.services.storage.postgres import PgConnection, Tables
+from veilsearch.v1.batches import by_size
 
 MIN_LIVE = 0.5  # a pack with a smaller share of live bytes is repacked
 DELETES_PER_REQUEST = 1000
@@ -69,12 +70,8 @@ class Tidier:
     def _repack(self, slot: bytes, wasteful: list[tuple[str, int]]) -> None:
         if wasteful:
             self._claim.confirm()  # a copy could never delete the old packs, and would only add to the bucket
-        size, group = 0, []
-        for count, (pack, live) in enumerate(wasteful, 1):
-            group.append(pack)
-            if (size := size + live) >= PACK_BYTES or count == len(wasteful):
-                self._merge(slot, group)
-                size, group = 0, []
+        for group in by_size(wasteful, lambda pack_and_live: pack_and_live[1], PACK_BYTES):
+            self._merge(slot, [pack for pack, _ in group])
 
     def _merge(self, slot: bytes, old: list[str]) -> None:
         held: dict[Place, bytes] = {}
