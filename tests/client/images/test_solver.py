@@ -16,7 +16,7 @@ import pytest
 from testkit.waiting import eventually, is_running
 from veilsearch.client import Client, IntegrityError, InvalidInput, Key, Unavailable
 from veilsearch.client.metrics.disguises import DISGUISES, AffineDisguise, TransportDisguise
-from veilsearch.client.metrics.emd import Transport
+from veilsearch.client.metrics.emd import TransportProblem
 from veilsearch.client.transport.meter import Meter
 from veilsearch.services import Services, solving
 from veilsearch.v1.solver_pb2 import Problem, Solution, SolveReply, SolveRequest
@@ -27,7 +27,9 @@ each_disguise = pytest.mark.parametrize("kind", DISGUISES.values(), ids=DISGUISE
 
 def transport(rng, height, width, scale=1.0, skew=1):
     supplies, demands = rng.random(height) ** skew, rng.random(width) ** skew
-    return Transport(supplies / supplies.sum(), demands / demands.sum(), rng.random((height, width)) * scale)
+    return TransportProblem(
+        supplies / supplies.sum(), demands / demands.sum(), rng.random((height, width)) * scale
+    )
 
 
 def outsource(client, disguises, meter=None):
@@ -143,7 +145,9 @@ def program(**changes):
 def test_a_malformed_problem_is_refused_and_the_service_goes_on(client, problem, message):
     with pytest.raises(InvalidInput, match=message):
         client._driver.solve([problem] * 100, Meter())
-    assert outsource(client, [TransportDisguise(Transport(np.ones(1), np.ones(1), np.ones((1, 1))))]) == [1]
+    assert outsource(
+        client, [TransportDisguise(TransportProblem(np.ones(1), np.ones(1), np.ones((1, 1))))]
+    ) == [1]
 
 
 def workers_of(services):

@@ -94,7 +94,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("metric", "gap", "objects"), CASES, ids=str)
+@pytest.mark.parametrize(("metric", "gap", "objects"), CASES)
 def test_every_form_is_moved_by_the_gap_and_comes_back_unchanged(client, metric, gap, objects):
     layout = infer_layout(metric, objects, str)
     space, ids = open_space(metric, layout), boxed(map(str, range(len(objects))))
