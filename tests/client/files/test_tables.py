@@ -83,7 +83,7 @@ def test_saved_forms_read_like_the_clean_file(saved, form, name):
         ("id,x\na,1\nb,3\nAverage,2\n", "line 4: the last row is labelled 'Average'"),
         (CLEAN.encode("cp1252"), "line 3: .* --encoding"),
         ("x,y\n1,2\n".encode("utf-16-le"), "line 1: a NUL"),
-        (gzip.compress(CLEAN.encode())[:-9], "gzip"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "gzip"),
         (" \n", "empty"),
     ],
     ids=lambda value: str(value)[:30],
