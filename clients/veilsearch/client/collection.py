@@ -1,14 +1,16 @@
 """A collection's public methods: each checks its arguments, and calls the engine."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, BinaryIO, NoReturn, Unpack
 
 from veilsearch.client.crypto.keys import Key
 from veilsearch.client.engines.base import Capability, Engine
-from veilsearch.client.engines.changes import Change, Delete, Update, Upsert
+from veilsearch.client.engines.changes import Delete, Update, UpdateWhere
 from veilsearch.client.engines.reader import Queries
+from veilsearch.client.engines.upsert import Upsert
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.images.converter import ImageConverter, ImageUpsert
 from veilsearch.client.inputs import arguments, frames, json_values
@@ -46,10 +48,10 @@ class Collection:
 
     def upsert(
         self,
-        ids: Sequence[str] | None,
+        ids: Iterable[str] | None,
         objects: Any,
-        metadata: Sequence[Mapping[str, Any] | None] | None = None,
-        payloads: Sequence[Payload | None] | None = None,
+        metadata: Iterable[Mapping[str, Any] | None] | None = None,
+        payloads: Iterable[Payload | None] | None = None,
         replace_where: Where | None = None,
         *,
         progress: Progress | None = None,
@@ -58,25 +60,44 @@ class Collection:
 
         With `ids=None` they are numbered from a counter. A record keeps the metadata and the payload that
         are omitted or None. `replace_where` also deletes the matching records that the batch lacks.
+        Any of the first four may be an iterator, for more records than fit in memory.
         In a collection of images, an image's file is its payload unless another is given.
         """
-        payloads = None if payloads is None else arguments.sequence(payloads, "payloads")
-        if self._images or (payloads is not None and any(payload is not None for payload in payloads)):
-            self._engine.require(Capability.PAYLOADS)
-        of = partial(Upsert, ids, metadata, replace_where)
-        change: Change[list[str]] = (
-            ImageUpsert(self._images, objects, payloads, of) if self._images else of(objects, payloads)
+        if Capability.PAYLOADS in self._engine.lacks:
+            given = () if payloads is None else arguments.sequence(payloads, "payloads")
+            if self._images or any(payload is not None for payload in given):
+                self._engine.require(Capability.PAYLOADS)
+            payloads = given if len(given) else None
+        kind = partial(ImageUpsert, self._images) if self._images else Upsert
+        return self._engine.write(
+            kind(ids, metadata, replace_where, objects, payloads), progress or no_progress
         )
-        return self._engine.write(change, progress or no_progress)
 
-    def update(self, ids: Sequence[str], metadata: Sequence[Mapping[str, Any]]) -> None:
-        """Set keys in the metadata of existing records. Other keys stay, and None removes one."""
-        checked, metadata = arguments.ids(ids, distinct=True), frames.as_dicts(metadata)
+    def update(
+        self,
+        ids: Sequence[str] | None = None,
+        metadata: Sequence[Mapping[str, Any]] | Mapping[str, Any] | None = None,
+        *,
+        where: Where | None = None,
+    ) -> int:
+        """Set keys in the metadata of existing records, and return how many there were.
+
+        Give `ids` and a dict for each, or `where` and one dict for all the records that pass it. Other keys
+        stay, and None removes one.
+        """
+        parsed = parse_filter(where)
+        if (ids is None) == (parsed is None) or (where is not None and parsed is None) or metadata is None:
+            raise InvalidInput("update takes metadata, and either ids or a filter that is not empty")
+        if parsed:
+            patch = json_values.decode(json_values.encode(metadata, "the metadata"))
+            return self._engine.write(UpdateWhere(parsed, patch), no_progress)
+        checked = arguments.ids(ids, distinct=True)
+        documents = arguments.sequence(frames.as_dicts(metadata), "metadata", len(checked))
         patches = {
             id: json_values.decode(json_values.encode(patch, f"the metadata of {id!r}"))
-            for id, patch in zip(checked, arguments.sequence(metadata, "metadata", len(checked)), strict=True)
+            for id, patch in zip(checked, documents, strict=True)
         }
-        self._engine.write(Update(patches), no_progress)
+        return self._engine.write(Update(patches), no_progress)
 
     def delete(self, ids: Sequence[str] | None = None, where: Where | None = None) -> int:
         """Delete by id, by filter or by both at once, and return how many records went."""
@@ -149,11 +170,25 @@ class Collection:
         self._engine.require(Capability.ANY_K)
         return self._engine.iter_nearest(self._queries([obj]), parse_filter(where), options)
 
-    def get(self, ids: Sequence[str] | None = None, where: Where | None = None) -> dict[str, Record]:
-        """Records by id, by filter or by both, in the order asked for or by id. Missing ids are left out."""
-        checked = None if ids is None else arguments.ids(ids)
-        found = self._engine.select(checked, parse_filter(where))
-        return {id: found[id] for id in (sorted(found) if checked is None else checked) if id in found}
+    def get(
+        self,
+        ids: Sequence[str] | None = None,
+        where: Where | None = None,
+        *,
+        limit: int | None = None,
+        after: str | None = None,
+    ) -> dict[str, Record]:
+        """Records by id, by filter or by both, in the order asked for or by id. Missing ids are left out.
+
+        With `limit` or `after` they come in order of id: at most so many, whose ids are greater than `after`.
+        So the last id of one page is the `after` of the next.
+        """
+        checked, parsed = None if ids is None else arguments.ids(ids), parse_filter(where)
+        if limit is None and after is None:
+            found = self._engine.select(checked, parsed)
+            return {id: found[id] for id in (sorted(found) if checked is None else checked) if id in found}
+        most = sys.maxsize if limit is None else arguments.whole_number(limit, "limit")
+        return self._engine.page(checked, parsed, None if after is None else arguments.ids([after])[0], most)
 
     def count(self, where: Where | None = None) -> int:
         """How many records there are, or how many pass a filter."""
@@ -161,7 +196,7 @@ class Collection:
         return self._engine.count(parsed) if parsed else self.info().count
 
     def export(self) -> Iterator[Record]:
-        """Every record of one version, in no particular order, in bounded memory."""
+        """Every record of one version, in no particular order. If they are many, they wait sealed on disk."""
         return self._engine.export()
 
     def open_payload(self, id: str) -> BinaryIO:

@@ -11,6 +11,7 @@ from veilsearch.v1.limits import ADDRESS_BYTES, OWNER_BYTES, PART_BYTES
 from veilsearch.v1.manifest_pb2 import Manifest, SignedManifest
 
 FORMAT = 1
+MANIFEST_FORMATS = (1, 2)  # those that are read; the last is written
 
 # The prefixes keep a server from passing off a manifest as a challenge to be signed.
 MANIFEST_CONTEXT = b"veilsearch manifest\0"

@@ -410,6 +410,8 @@ class WriteRequest(_message.Message):
     COMMIT_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
     PERMIT_FIELD_NUMBER: _builtins.int
+    RETRIES_FIELD_NUMBER: _builtins.int
+    ABANDON_FIELD_NUMBER: _builtins.int
     slot: _builtins.bytes
     lease: _builtins.bytes
     """The write id. What is uploaded under a lease and never committed is removed."""
@@ -422,6 +424,12 @@ class WriteRequest(_message.Message):
     """The owner's signature of the slot and the lease, which pages and a commit need. It is never served, so
     the manifests that readers are shown are not enough to write with.
     """
+    retries: _builtins.bool
+    """If this commit loses, the client will at once send another under the same lease. The service then holds
+    other such commits back for a moment, so that quick writers cannot starve a slow one.
+    """
+    abandon: _builtins.bool
+    """Erase what was uploaded under the lease, unless it has been committed."""
     @_builtins.property
     def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
@@ -437,10 +445,12 @@ class WriteRequest(_message.Message):
         commit: _manifest_pb2.SignedManifest | None = ...,
         rows: _builtins.bytes = ...,
         permit: _builtins.bytes = ...,
+        retries: _builtins.bool = ...,
+        abandon: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "commit", b"commit", "lease", b"lease", "pages", b"pages", "permit", b"permit", "retired", b"retired", "rows", b"rows", "slot", b"slot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "added", b"added", "commit", b"commit", "lease", b"lease", "pages", b"pages", "permit", b"permit", "retired", b"retired", "retries", b"retries", "rows", b"rows", "slot", b"slot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cveilsearch/v1/manifest.proto\x12\rveilsearch.v1\"\xf2\x01\n\x08Manifest\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0c\n\x04slot\x18\x02 \x01(\x0c\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12\x0e\n\x06parent\x18\x04 \x01(\x0c\x12\x10\n\x08write_id\x18\x05 \x01(\x0c\x12\x15\n\rcollection_id\x18\x06 \x01(\x0c\x12\r\n\x05\x65poch\x18\x07 \x01(\x0c\x12\x14\n\x0c\x63hanges_hash\x18\x08 \x01(\x0c\x12\x0f\n\x07rebuilt\x18\t \x01(\x08\x12\r\n\x05purge\x18\n \x01(\x08\x12\x0f\n\x07\x64ropped\x18\x0b \x01(\x08\x12\x14\n\x0csealed_state\x18\x0c \x01(\x0c\x12\x11\n\timmediate\x18\r \x01(\x08\"5\n\x0eSignedManifest\x12\x10\n\x08manifest\x18\x01 \x01(\x0c\x12\x11\n\tsignature\x18\x02 \x01(\x0c\"D\n\x04Head\x12-\n\x06signed\x18\x01 \x01(\x0b\x32\x1d.veilsearch.v1.SignedManifest\x12\r\n\x05links\x18\x02 \x03(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cveilsearch/v1/manifest.proto\x12\rveilsearch.v1\"\x82\x02\n\x08Manifest\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0c\n\x04slot\x18\x02 \x01(\x0c\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12\x0e\n\x06parent\x18\x04 \x01(\x0c\x12\x10\n\x08write_id\x18\x05 \x01(\x0c\x12\x15\n\rcollection_id\x18\x06 \x01(\x0c\x12\r\n\x05\x65poch\x18\x07 \x01(\x0c\x12\x14\n\x0c\x63hanges_hash\x18\x08 \x01(\x0c\x12\x0f\n\x07rebuilt\x18\t \x01(\x08\x12\r\n\x05purge\x18\n \x01(\x08\x12\x0f\n\x07\x64ropped\x18\x0b \x01(\x08\x12\x14\n\x0csealed_state\x18\x0c \x01(\x0c\x12\x11\n\timmediate\x18\r \x01(\x08\x12\x0e\n\x06recent\x18\x0e \x03(\x0c\"5\n\x0eSignedManifest\x12\x10\n\x08manifest\x18\x01 \x01(\x0c\x12\x11\n\tsignature\x18\x02 \x01(\x0c\"S\n\x04Head\x12-\n\x06signed\x18\x01 \x01(\x0b\x32\x1d.veilsearch.v1.SignedManifest\x12\r\n\x05links\x18\x02 \x03(\x0c\x12\r\n\x05pages\x18\x03 \x03(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,9 +22,9 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'veilsearch.v1.manifest_pb2'
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_MANIFEST']._serialized_start=48
-  _globals['_MANIFEST']._serialized_end=290
-  _globals['_SIGNEDMANIFEST']._serialized_start=292
-  _globals['_SIGNEDMANIFEST']._serialized_end=345
-  _globals['_HEAD']._serialized_start=347
-  _globals['_HEAD']._serialized_end=415
+  _globals['_MANIFEST']._serialized_end=306
+  _globals['_SIGNEDMANIFEST']._serialized_start=308
+  _globals['_SIGNEDMANIFEST']._serialized_end=361
+  _globals['_HEAD']._serialized_start=363
+  _globals['_HEAD']._serialized_end=446
 # @@protoc_insertion_point(module_scope)

@@ -37,6 +37,7 @@ class Manifest(_message.Message):
     DROPPED_FIELD_NUMBER: _builtins.int
     SEALED_STATE_FIELD_NUMBER: _builtins.int
     IMMEDIATE_FIELD_NUMBER: _builtins.int
+    RECENT_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     """The storage format. A reader refuses one that it does not know."""
     slot: _builtins.bytes
@@ -63,6 +64,12 @@ class Manifest(_message.Message):
     """The name, scheme, metric and root addresses, sealed like a page."""
     immediate: _builtins.bool
     """The items that this commit lists as retired have no grace period. Unlike `purge`, it rewrites no files."""
+    @_builtins.property
+    def recent(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Pages that every client needs, oldest first, of which a commit adds at most one. They are sent with the
+        head, which saves a round to readers and to a writer that has lost a race.
+        """
+
     def __init__(
         self,
         *,
@@ -79,10 +86,11 @@ class Manifest(_message.Message):
         dropped: _builtins.bool = ...,
         sealed_state: _builtins.bytes = ...,
         immediate: _builtins.bool = ...,
+        recent: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes_hash", b"changes_hash", "collection_id", b"collection_id", "dropped", b"dropped", "epoch", b"epoch", "format", b"format", "immediate", b"immediate", "parent", b"parent", "purge", b"purge", "rebuilt", b"rebuilt", "sealed_state", b"sealed_state", "sequence", b"sequence", "slot", b"slot", "write_id", b"write_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes_hash", b"changes_hash", "collection_id", b"collection_id", "dropped", b"dropped", "epoch", b"epoch", "format", b"format", "immediate", b"immediate", "parent", b"parent", "purge", b"purge", "rebuilt", b"rebuilt", "recent", b"recent", "sealed_state", b"sealed_state", "sequence", b"sequence", "slot", b"slot", "write_id", b"write_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -119,6 +127,7 @@ class Head(_message.Message):
 
     SIGNED_FIELD_NUMBER: _builtins.int
     LINKS_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def signed(self) -> Global___SignedManifest:
         """Absent when the slot has never been written."""
@@ -129,15 +138,20 @@ class Head(_message.Message):
         its manifest. Empty when the client is further behind than the history that services keep.
         """
 
+    @_builtins.property
+    def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Those of the manifest's recent pages that may have been added since that sequence, up to a size."""
+
     def __init__(
         self,
         *,
         signed: Global___SignedManifest | None = ...,
         links: _abc.Iterable[_builtins.bytes] | None = ...,
+        pages: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["signed", b"signed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["links", b"links", "signed", b"signed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["links", b"links", "pages", b"pages", "signed", b"signed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

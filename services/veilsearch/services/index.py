@@ -23,11 +23,12 @@ from veilsearch.v1.index_pb2 import (
     Rows,
     WriteRequest,
 )
-from veilsearch.v1.manifest_pb2 import Head, SignedManifest
+from veilsearch.v1.manifest_pb2 import Head, Manifest, SignedManifest
 
 MAX_PAGES = limits.PART_BYTES // limits.ADDRESS_BYTES  # in one request; a call holds any number of requests
 # The memory that a byte of a commit's lists takes once it is checked, split and handed to the storage.
 ADDRESS_COPIES, ROW_COPIES = 12, 6
+RECENT_PAGES, RECENT_BYTES = 64, 1 << 20  # the most that is sent with a head
 
 
 def read(storage: Storage, request: ReadRequest, hold: Hold = unlimited) -> Generator[ReadReply, None, None]:
@@ -40,9 +41,10 @@ def read(storage: Storage, request: ReadRequest, hold: Hold = unlimited) -> Gene
     if request.HasField("held"):
         stored = storage.head(slot)
         if stored is None or stored.version != (request.held.sequence, request.held.digest):
-            # A client that has seen no version has nothing to check links against.
-            after = request.held.sequence or (stored.version.sequence if stored else 0)
-            yield ReadReply(head=_head(storage, slot, stored, after))
+            after = (
+                request.held.sequence
+            )  # a client that has seen no version has nothing to check links against
+            yield ReadReply(head=_head(storage, slot, stored, after, linked=after > 0, catching_up=True))
             return
     answers = b""
     if request.lookups:
@@ -65,6 +67,7 @@ class Write:
     def __init__(self, storage: Storage, hold: Hold = unlimited) -> None:
         self._storage, self._hold, self._permits = storage, hold, Permits()
         self._added, self._retired, self._rows = bytearray(), bytearray(), bytearray()
+        self.lost = False  # whether another commit came before this call's
 
     def take(self, request: WriteRequest) -> Head | None:
         slot = require_length(request.slot, limits.SLOT_BYTES, "slot")
@@ -74,12 +77,22 @@ class Write:
         self._hold(ADDRESS_COPIES * (len(self._added) + len(self._retired)) + ROW_COPIES * len(self._rows))
         if len(request.pages) > MAX_PAGES:
             raise BadRequest(f"a request holds at most {MAX_PAGES} pages")
+        if request.abandon:
+            self._permits.require(slot, request.lease, request.permit)
+            self._storage.abandon(slot, request.lease)
+            return None
         commit = None
         if request.HasField("commit"):
             commit = _checked(slot, request.commit, *map(bytes, (self._added, self._retired, self._rows)))
             self._permits.require(slot, commit.manifest.write_id, request.permit)
             if commit.manifest.dropped:
                 raise BadRequest("a tombstone is committed with Drop")
+            stored, after = (
+                self._storage.head(slot) if request.retries else None,
+                commit.manifest.sequence - 1,
+            )
+            if stored and stored.version.sequence > after:  # it has lost, so its pages would be garbage
+                return self._reply(commit, stored)
         if pages := list(request.pages):
             if max(map(len, pages)) > limits.MAX_PAGE_BYTES:
                 raise BadRequest(f"a page is larger than {limits.MAX_PAGE_BYTES} bytes")
@@ -90,7 +103,15 @@ class Write:
         self._storage.commit(commit)
         if commit.manifest.rebuilt:
             tables.cache.forget(slot)
-        return _head(self._storage, slot, self._storage.head(slot), commit.manifest.sequence - 1)
+        return self._reply(commit, self._storage.head(slot))
+
+    def _reply(self, commit: Commit, stored: StoredHead | None) -> Head:
+        manifest = commit.manifest
+        head = _head(
+            self._storage, manifest.slot, stored, manifest.sequence - 1, catching_up=stored != commit.head
+        )
+        self.lost = head.links[:1] != [commit.link]
+        return head
 
 
 class OwnerCall:
@@ -150,8 +171,8 @@ def _checked(
         raise Forbidden("the commit is not signed by the collection's owner") from None
     except DecodeError:
         raise BadRequest("the manifest is malformed") from None
-    if manifest.format != chain.FORMAT:
-        raise CannotStore(f"the service stores format {chain.FORMAT}, not {manifest.format}; upgrade it")
+    if manifest.format not in chain.MANIFEST_FORMATS:
+        raise CannotStore(f"the service does not know format {manifest.format}; upgrade it")
     if manifest.slot != slot or manifest.sequence < 1:
         raise BadRequest("the manifest is for another slot, or has no sequence")
     require_length(manifest.write_id, limits.LEASE_BYTES, "write id")
@@ -186,12 +207,28 @@ def _rows(serialised: bytes, added: list[bytes]) -> list[StoredRow]:
     return rows
 
 
-def _head(storage: Storage, slot: bytes, stored: StoredHead | None, after: int) -> Head:
+def _head(
+    storage: Storage,
+    slot: bytes,
+    stored: StoredHead | None,
+    after: int,
+    *,
+    linked: bool = True,
+    catching_up: bool = False,
+) -> Head:
     if stored is None:
         return Head()
-    last = stored.version.sequence
-    links = storage.links(slot, after, last) if 0 < last - after <= limits.HISTORY_LINKS else []
-    return Head(signed=_parsed(stored), links=links)
+    head, behind = Head(signed=_parsed(stored)), stored.version.sequence - after
+    if 0 < behind <= limits.HISTORY_LINKS and linked:
+        head.links.extend(storage.links(slot, after, stored.version.sequence))
+    if catching_up and behind > 0:
+        with suppress(DecodeError):  # the client will find that the owner did not sign it
+            recent, size = Manifest.FromString(head.signed.manifest).recent[-min(behind, RECENT_PAGES) :], 0
+            for page in storage.pages(slot, recent):
+                if (size := size + len(page)) > RECENT_BYTES:
+                    break
+                head.pages.append(page)
+    return head
 
 
 def _parsed(stored: StoredHead) -> SignedManifest:

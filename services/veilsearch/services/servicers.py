@@ -11,6 +11,7 @@ from grpc.aio import ServicerContext
 from veilsearch.services import blobs, index
 from veilsearch.services.shares import current_call
 from veilsearch.services.storage import Storage
+from veilsearch.services.turns import Turns
 from veilsearch.v1.blobs_pb2 import GetReply, GetRequest, PutReply, PutRequest
 from veilsearch.v1.blobs_pb2_grpc import BlobStoreServicer
 from veilsearch.v1.index_pb2 import (
@@ -33,7 +34,7 @@ class IndexServicer(IndexServiceServicer):
     """Writes have threads of their own, so that those which wait for a lock hold up no query."""
 
     def __init__(self, storage: Storage, writers: Executor) -> None:
-        self._storage, self._writers = storage, writers
+        self._storage, self._writers, self._turns = storage, writers, Turns()
 
     async def Read(
         self, requests: AsyncIterator[ReadRequest], context: ServicerContext[Any, Any]
@@ -58,9 +59,17 @@ class IndexServicer(IndexServiceServicer):
     ) -> AsyncIterator[WriteReply]:
         write = index.Write(self._storage, current_call.get().hold)
         async for request in requests:
-            async with aclosing(_heartbeats(work := self._writers.submit(write.take, request))) as beats:
-                async for _ in beats:
-                    yield WriteReply()
+            if turn := self._turns.at(request.slot) if request.retries else None:
+                await turn.take(request.lease)
+            try:
+                async with aclosing(_heartbeats(work := self._writers.submit(write.take, request))) as beats:
+                    async for _ in beats:
+                        yield WriteReply()
+            finally:
+                if turn and write.lost:
+                    turn.keep_for(request.lease)
+                elif turn:
+                    turn.release()
             yield WriteReply(head=work.result())
 
     async def List(

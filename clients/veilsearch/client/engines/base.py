@@ -17,7 +17,7 @@ from veilsearch.client.crypto.keys import Key
 from veilsearch.client.engines import payloads
 from veilsearch.client.engines.changes import Change
 from veilsearch.client.engines.reader import Queries, Reader
-from veilsearch.client.errors import InvalidInput, NotFound, Unavailable
+from veilsearch.client.errors import InvalidInput, NotFound
 from veilsearch.client.inputs.arguments import QuerySpec
 from veilsearch.client.inputs.filters import Filter
 from veilsearch.client.metrics import Metric
@@ -26,9 +26,9 @@ from veilsearch.client.schemes import scheme_class
 from veilsearch.client.store.payload_file import PayloadFile
 from veilsearch.client.store.slot import HeadChanged, Slot, TrustedHead
 from veilsearch.client.store.snapshot import Progress
+from veilsearch.client.store.spool import Spool
 from veilsearch.client.store.view import View
 from veilsearch.client.transport.meter import Meter
-from veilsearch.v1.chain import FORMAT
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -112,7 +112,7 @@ class Engine(ABC):
         state, scheme = head.contents.state, scheme_class(head.contents.state.scheme)
         return Info(
             name=state.name,
-            count=state.count,
+            count=state.total,
             metric=state.metric,
             extractor=state.extractor,
             scheme=state.scheme,
@@ -123,7 +123,7 @@ class Engine(ABC):
             dimensions=state.layout.width if state.layout else None,
             columns=list(state.columns) if state.columns else None,
             version=head.version.sequence,
-            format=FORMAT,
+            format=head.contents.format,
         )
 
     def reader_key(self, *, payloads: bool) -> Key:
@@ -176,24 +176,24 @@ class Engine(ABC):
         return {record.id: record for part in reader.select(ids, where) for record in reader.records(part)}
 
     @on_one_version
+    def page(
+        self, view: View, ids: list[str] | None, where: Filter | None, after: str | None, limit: int
+    ) -> dict[str, Record]:
+        reader = self.reader(view)
+        return {record.id: record for record in reader.records(reader.page(ids, where, after, limit))}
+
+    @on_one_version
     def count(self, view: View, where: Filter) -> int:
         return self.reader(view).count(where)
 
     @on_one_version
     def export(self, view: View) -> Iterator[Record]:
-        """All from one version, so it is an error if that expires."""
-        reader = self.reader(view)
-        first = next(parts := reader.select(None, None), None)
-
-        def stream() -> Iterator[Record]:
-            yield from reader.records(first) if first else ()
-            try:
-                for part in parts:
-                    yield from reader.records(part)
-            except HeadChanged:
-                raise Unavailable("the version being exported has expired; export again") from None
-
-        return stream()
+        """It reads everything first, so that the version cannot expire however slowly the caller iterates."""
+        reader, spool = self.reader(view), None
+        for part in filter(len, reader.select(None, None)):
+            spool = spool or Spool(reader.snapshot.space.form, self.slot.scratch)
+            spool.add(part)
+        return (record for part in (spool.parts() if spool else ()) for record in reader.records(part))
 
     @on_one_version
     def warm(self, view: View) -> Cost:

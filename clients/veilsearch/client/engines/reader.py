@@ -1,8 +1,10 @@
 """What an engine can read from one version, and how stored records become users' records."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from veilsearch.client.errors import NotFound
 from veilsearch.client.inputs import frames, json_values
@@ -59,6 +61,14 @@ class Reader(ABC):
     def verify(self, progress: Progress) -> Verified:
         """Read everything from the server, and check that it fits together."""
 
+    def replaced(self, ids: Iterable[str], keeping: Container[str]) -> Records:
+        """Of the records that an upsert replaces, at least those with a payload or with metadata to keep."""
+        return self.get(ids)
+
+    def page(self, ids: list[str] | None, where: Filter | None, after: str | None, limit: int) -> Records:
+        """Of what `select` gives, the first records in order of id that come after `after`."""
+        return first_by_id(self.select(ids, where), after, limit)
+
     def prepare(self, objects: Sequence[Any], label: Label) -> Batch:
         """Check one or more objects against the collection or, if it has never held one, each other."""
         objects = frames.aligned(objects, self.state.columns)
@@ -84,3 +94,19 @@ class Reader(ABC):
         size = Reference.decode(stored.payload).size if stored.payload else None
         exported = self.snapshot.space.form.export(stored.object)
         return stored.id, exported, json_values.decode(stored.metadata), size
+
+
+def first_by_id(parts: Iterable[Records], after: str | None, limit: int) -> Records:
+    kept: list[Records] = []
+    for part in parts:
+        kept.append(
+            part if after is None else part[np.fromiter((id > after for id in part.ids), bool, len(part))]
+        )
+        if sum(map(len, kept)) > 2 * limit:
+            kept = [_sorted(kept)[:limit]]
+    return _sorted(kept)[:limit]
+
+
+def _sorted(parts: list[Records]) -> Records:
+    records = Records.join(parts)
+    return records[records.ids.argsort()]

@@ -2,12 +2,13 @@
 
 import io
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from veilsearch.client.engines.changes import Change, Upsert
 from veilsearch.client.engines.reader import Reader
+from veilsearch.client.engines.upsert import Upsert
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.images.extractors import (
     EXTRACTORS,
@@ -19,8 +20,8 @@ from veilsearch.client.images.extractors import (
     resolve,
 )
 from veilsearch.client.inputs import arguments
+from veilsearch.client.inputs.filters import Where
 from veilsearch.client.metrics import Label, Metric
-from veilsearch.client.store.records import Records
 from veilsearch.client.store.snapshot import Progress, no_progress
 from veilsearch.client.store.state import State
 from veilsearch.client.store.view import Transaction
@@ -68,31 +69,41 @@ class ImageConverter:
         return features
 
 
-class ImageUpsert(Change[list[str]]):
+class ImageUpsert(Upsert):
     """Reads every image before it uploads any, and again only for another vocabulary."""
 
     def __init__(
-        self, images: ImageConverter, objects: Any, payloads: Sequence[Any] | None, of: Callable[..., Upsert]
+        self,
+        images: ImageConverter,
+        ids: Any,
+        metadata: Any,
+        replace_where: Where | None,
+        objects: Any,
+        payloads: Any,
     ) -> None:
-        """`of` makes the call's Upsert from objects and payloads."""
-        self._images, self._of = images, of
-        self._objects = objects = arguments.sequence(objects, "objects")
-        given = [None] * len(objects) if payloads is None else payloads
-        given = arguments.sequence(given, "payloads", len(objects))
-        self._files = [_file(objects[n], f"row {n}") if own is None else own for n, own in enumerate(given)]
-        of(objects, given)  # a bad id or metadata is refused before the long work
-        self._upserts: dict[bytes, Upsert] = {}  # by vocabulary
+        objects = arguments.sequence(objects, "objects")
+        given = (
+            [None] * len(objects)
+            if payloads is None
+            else arguments.sequence(payloads, "payloads", len(objects))
+        )
+        files = [_file(objects[row], f"row {row}") if own is None else own for row, own in enumerate(given)]
+        # As lists, so that they make one batch.
+        ids, metadata = (list(each) if isinstance(each, Iterator) else each for each in (ids, metadata))
+        super().__init__(ids, metadata, replace_where, objects, files)
+        self._images, self._objects = images, objects
+        self._vocabulary: bytes | None = None  # that the features were made with
 
-    def plan(self, transaction: Transaction, reader: Reader) -> tuple[Records, Records, list[str]]:
-        state, objects, label = transaction.snapshot.state, self._objects, "row {}".format
+    def prepare(self, transaction: Transaction, reader: Reader) -> None:
+        state, objects, label = transaction.state, self._objects, "row {}".format
         if self._images.extractor is SIFT and not state.vocabulary and (rows := _image_rows(objects)):
-            state.vocabulary = next(iter(self._upserts), None) or learn_vocabulary(
+            state.vocabulary = self._vocabulary or learn_vocabulary(
                 [objects[row] for row in rows], lambda n: label(rows[n])
             )
-        if state.vocabulary not in self._upserts:
+        if self._vocabulary != state.vocabulary:
             features = self._images.features(objects, state.vocabulary, label, transaction.draft.progress)
-            self._upserts[state.vocabulary] = self._of(features, self._files)
-        return self._upserts[state.vocabulary].plan(transaction, reader)
+            self._first, self._vocabulary = replace(self._first, objects=features), state.vocabulary
+        super().prepare(transaction, reader)
 
 
 def _image_rows(objects: Sequence[Any]) -> list[int]:

@@ -46,17 +46,17 @@ def sequence(values: Any, what: str, length: int | None = None) -> Sequence[Any]
     return items  # type: ignore[no-any-return]
 
 
-def ids(values: Any, *, distinct: bool = False, length: int | None = None) -> list[str]:
+def ids(values: Any, *, distinct: bool = False, length: int | None = None, start: int = 0) -> list[str]:
     """Ids that must be `distinct` are paired with rows, so only the others may come as a set."""
     if isinstance(values, str):
         values = [values]
     elif isinstance(values, Set) and not distinct:
         values = list(values)
     given = sequence(values, "ids", length)
-    checked = [_text(value, MAX_ID_BYTES, "the id in row", row) for row, value in enumerate(given)]
+    checked = [_text(value, MAX_ID_BYTES, "the id in row", row) for row, value in enumerate(given, start)]
     if distinct and len(set(checked)) < len(checked):
         seen: dict[str, int] = {}
-        for row, id in enumerate(checked):
+        for row, id in enumerate(checked, start):
             if seen.setdefault(id, row) != row:
                 raise InvalidInput(
                     f"the id {id!r} is in both row {seen[id]} and row {row}; give each id once"
@@ -79,6 +79,12 @@ def flag(value: Any, what: str) -> bool:
     if (value := frames.plain(value, what)) is not None and not isinstance(value, int):
         raise InvalidInput(f"{what} must be True or False, not a {type(value).__name__}")
     return bool(value)
+
+
+def whole_number(value: Any, what: str) -> int:
+    if isinstance(value := frames.plain(value, what), bool) or not isinstance(value, int) or value < 0:
+        raise InvalidInput(f"{what} must be a whole number, 0 or more")
+    return value
 
 
 def query_spec(k: Any, radius: Any, where: Where | None) -> QuerySpec:

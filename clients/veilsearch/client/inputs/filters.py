@@ -88,9 +88,9 @@ class In(Condition):
     identities: frozenset[Hashable]
 
     def holds(self, value: Any) -> bool:
-        if type(value) is list and not self.identities.isdisjoint(map(_identity, value)):
+        if type(value) is list and not self.identities.isdisjoint(map(identity_of, value)):
             return True
-        return _identity(value) in self.identities
+        return identity_of(value) in self.identities
 
 
 @dataclass(frozen=True)
@@ -101,15 +101,15 @@ class Range(Condition):
 
     @cached_property
     def _tests(self) -> list[tuple[Callable[[Any, Any], bool], Any, frozenset[Hashable]]]:
-        return [(ORDERINGS[name], bound, _alike(bound)) for name, bound in self.bounds]
+        return [(ORDERINGS[name], bound, alike(bound)) for name, bound in self.bounds]
 
     def holds(self, value: Any) -> bool:
         kind = type(value)
         if kind not in (int, float, str):
             return kind is list and any(self.holds(item) for item in value if type(item) is not list)
-        for compare, bound, alike in self._tests:
+        for compare, bound, equal in self._tests:
             if (kind is str) != (type(bound) is str) or not compare(
-                bound if value in alike else value, bound
+                bound if value in equal else value, bound
             ):
                 return False
         return True
@@ -122,12 +122,12 @@ class Contains(Condition):
     identity: Hashable
 
     @cached_property
-    def _items(self) -> frozenset[Hashable]:
-        return _alike(self.identity)
+    def items(self) -> frozenset[Hashable]:
+        return alike(self.identity)
 
     def holds(self, value: Any) -> bool:
         if type(value) is list:
-            return not self._items.isdisjoint(map(_identity, value))
+            return not self.items.isdisjoint(map(identity_of, value))
         part = self.identity
         return type(value) is str and type(part) is str and (part in value or _composed(part) in value)
 
@@ -174,13 +174,13 @@ def _condition(key: str, name: str, operand: Any) -> Filter:
     node: Filter
     match NEGATIONS.get(name, name):
         case "$eq":
-            node = In(key, _alike(_identity(operand)))
+            node = In(key, alike(identity_of(operand)))
         case "$in":
             if not isinstance(operand, list):
                 raise InvalidInput(f"{name} takes a list, a set, an array or a Series")
-            node = In(key, frozenset().union(*map(_alike, map(_identity, operand))))
+            node = In(key, frozenset().union(*map(alike, map(identity_of, operand))))
         case "$contains":
-            node = Contains(key, _identity(operand))
+            node = Contains(key, identity_of(operand))
         case "$exists":
             if not isinstance(operand, bool):
                 raise InvalidInput("$exists takes true or false")
@@ -208,17 +208,17 @@ def _joined(kind: type[And | Or], parts: Iterable[Filter]) -> Filter:
     return kind(distinct) if len(distinct) > 1 else next(iter(distinct))
 
 
-def _identity(value: Any) -> Hashable:
+def identity_of(value: Any) -> Hashable:
     """A hashable stand-in for a JSON value, under which 1 equals 1.0 but not True."""
     kind = type(value)
     if kind is list:
-        return list, tuple(map(_identity, value))
+        return list, tuple(map(identity_of, value))
     if kind is dict:
-        return dict, frozenset((key, _identity(item)) for key, item in value.items())
+        return dict, frozenset((key, identity_of(item)) for key, item in value.items())
     return (bool, value) if kind is bool else value
 
 
-def _alike(identity: Hashable) -> frozenset[Hashable]:
+def alike(identity: Hashable) -> frozenset[Hashable]:
     """The identities of the stored values that count as equal to this one."""
     if isinstance(identity, str):
         return frozenset([*json_values.spellings(identity), _composed(identity)])

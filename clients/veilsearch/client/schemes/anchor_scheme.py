@@ -49,7 +49,7 @@ class AnchorScheme(TableScheme[R]):
 
     def __init__(self, snapshot: Snapshot, overrides: Mapping[str, Any] | None = None) -> None:
         super().__init__(snapshot, overrides)
-        self._count_before = snapshot.state.count
+        self._count_before = snapshot.state.total
         self._renewed: Batch | None = None  # all the anchors, once `forget` has replaced some
 
     @property
@@ -60,6 +60,16 @@ class AnchorScheme(TableScheme[R]):
     def wants_rebuild(self, changed: int) -> bool:
         """Anchors are chosen again each time that the collection doubles, at a constant cost a record."""
         return super().wants_rebuild(changed) or self.snapshot.state.count >= 2 * self.built_on
+
+    @abstractmethod
+    def breaks_gap(self, added: Batch) -> Steps[bool]:
+        """Whether any of these objects has no anchor that is δ away."""
+
+    def admits(self, added: Records) -> Steps[bool]:
+        return not (self.snapshot.state.count and (yield from self.breaks_gap(added.objects)))
+
+    def has_drifted(self, added: Batch) -> Steps[bool]:
+        return self.breaks_gap(added)
 
     def forget(self, old: Records, new: Records) -> Steps[bool]:
         chosen = yield from self.load_anchors()

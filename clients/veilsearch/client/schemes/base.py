@@ -9,13 +9,14 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import msgspec
+import numpy as np
 
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.inputs import frames
 from veilsearch.client.metrics import Batch
 from veilsearch.client.metrics.registry import NOT_METRICS
 from veilsearch.client.schemes.nearest import Nearest
-from veilsearch.client.store.records import Records
+from veilsearch.client.store.records import Records, RecordSource, Rows
 from veilsearch.client.store.snapshot import Draft, Snapshot
 from veilsearch.client.store.steps import Steps
 
@@ -94,6 +95,20 @@ class PagedScheme(Scheme, ABC):
         yield from ()
         return False
 
+    def admits(self, added: Records) -> Steps[bool]:
+        """Whether these records may wait in the log, whose fold must not fail for their sake.
+
+        Raise InvalidInput if the scheme cannot take them, and return False if only a build can tell.
+        """
+        yield from ()
+        return True
+
+    def build_from(self, draft: Draft, source: RecordSource) -> Steps[Rows]:
+        """Build, and return the places in the source's order. A scheme that can stream overrides this."""
+        records = Records.join(source.parts())
+        places = yield from self.build(draft, records)
+        return np.fromiter(map(places.__getitem__, records.ids), np.intp, len(records))
+
     @abstractmethod
     def build(self, draft: Draft, records: Records) -> Steps[Places]:
         """Write an index of one or more records, and set `draft.state.index`."""
@@ -115,7 +130,7 @@ class PagedScheme(Scheme, ABC):
 
     @abstractmethod
     def locate(self, places: Collection[int] | None) -> Steps[dict[int, bytes]]:
-        """The addresses of the record pages at these places, or at all."""
+        """The address of the record page at each of these places, or at one place of every page."""
 
     @abstractmethod
     def warm(self) -> Steps[None]:

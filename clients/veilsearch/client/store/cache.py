@@ -1,6 +1,7 @@
 """The cache of inner pages: decoded in memory, and sealed on disk so that it outlives the process.
 
-A page is named by its hash, so nothing here is ever stale. Records are never cached.
+A page is named by its hash, so nothing here is ever stale. Record pages are never cached, but the entries of
+the log are.
 """
 
 import shutil
@@ -34,6 +35,7 @@ class Cache:
         self._folder, self._limit_bytes = folder, limit_bytes
         self._decoded: LRUCache[bytes, _Decoded] = LRUCache(limit_bytes, attrgetter("size_bytes"))
         self._disk_bytes: int | None = None
+        self.scratch = folder.parent  # for the nameless, sealed files of a write that does not fit in memory
         self._lock = threading.Lock()
 
     def section(self, place: str, generation: bytes, cipher: PageCipher) -> "Section":
@@ -120,6 +122,10 @@ class Section:
         """A page's plaintext from the disk, without holding it in memory."""
         page = self._cache.read(self._folder, address)
         return self._cipher.open(Kind.INDEX, page) if page else None
+
+    def sealed(self, addresses: Iterable[bytes]) -> dict[bytes, bytes]:
+        """Those of these pages that are on the disk."""
+        return {address: page for address in addresses if (page := self._cache.read(self._folder, address))}
 
     def keep(self, address: bytes, plaintext: bytes, decode: Callable[[bytes], T]) -> T:
         if (value := self._cache.recall(address)) is None:

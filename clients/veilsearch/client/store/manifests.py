@@ -16,6 +16,8 @@ from veilsearch.v1 import chain
 from veilsearch.v1.chain import Version
 from veilsearch.v1.manifest_pb2 import Manifest, SignedManifest
 
+_decode_state = msgspec.msgpack.Decoder(State).decode
+
 
 @dataclass(frozen=True)
 class Epoch:
@@ -33,15 +35,20 @@ class Epoch:
 
     def seal_state(self, manifest: Manifest, state: State) -> None:
         manifest.collection_id, manifest.epoch = self.collection_id, self.id
+        manifest.recent.extend(state.log.tail)
         salt = os.urandom(sealing.SALT_BYTES)
         manifest.sealed_state = self.cipher.seal(Kind.STATE, msgspec.msgpack.encode(state), salt)
 
     def open_state(self, manifest: Manifest) -> State:
-        return msgspec.msgpack.decode(self.cipher.open(Kind.STATE, manifest.sealed_state), type=State)
+        try:
+            return _decode_state(self.cipher.open(Kind.STATE, manifest.sealed_state))
+        except msgspec.ValidationError:
+            raise InvalidInput("the collection uses features that this version lacks; upgrade") from None
 
 
 def sign(key: Key, manifest: Manifest, parent: Version) -> SignedManifest:
-    manifest.format, manifest.sequence, manifest.parent = chain.FORMAT, parent.sequence + 1, parent.digest
+    manifest.format = chain.MANIFEST_FORMATS[-1]
+    manifest.sequence, manifest.parent = parent.sequence + 1, parent.digest
     body = manifest.SerializeToString()
     return SignedManifest(manifest=body, signature=key.sign(chain.MANIFEST_CONTEXT + body))
 
@@ -51,8 +58,6 @@ def verify(signed: SignedManifest, owner: bytes) -> tuple[Manifest, Version]:
         manifest = chain.open_manifest(signed, owner)
     except InvalidSignature:
         raise Damaged("the server sent a manifest that the owner did not sign") from None
-    if manifest.format != chain.FORMAT:
-        raise InvalidInput(
-            f"the collection has format {manifest.format}, and this version reads {chain.FORMAT}; upgrade"
-        )
+    if manifest.format not in chain.MANIFEST_FORMATS:
+        raise InvalidInput(f"the collection has format {manifest.format}, which this version lacks; upgrade")
     return manifest, chain.version_of(signed, manifest)

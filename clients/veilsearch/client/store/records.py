@@ -1,10 +1,10 @@
 """Records in bulk, as columns, and the pages that hold them in every scheme."""
 
 from bisect import bisect_right
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import msgspec
 import numpy as np
@@ -49,6 +49,14 @@ class Records:
             *(np.concatenate(column) for column in zip(*(part.columns for part in filled), strict=True))
         )
 
+    @classmethod
+    def of(cls, rows: Sequence[Stored]) -> Self:
+        if not rows:
+            return cls.none()
+        ids, objects, metadata, payloads = zip(*rows, strict=True)
+        batch = np.stack(objects) if getattr(objects[0], "ndim", 0) == 1 else boxed(objects)
+        return cls(boxed(ids), batch, boxed(metadata), boxed(payloads))
+
     @property
     def columns(self) -> tuple[Batch, Batch, Batch, Batch]:
         return self.ids, self.objects, self.metadata, self.payloads
@@ -70,12 +78,55 @@ class Records:
             self if where is None else self[np.fromiter(map(where.matcher(), self.metadata), bool, len(self))]
         )
 
+    def references(self) -> set[bytes]:
+        """Of the payloads that any of them have."""
+        return set(filter(None, self.payloads))
+
     def nbytes(self, form: Form) -> NDArray[np.int64]:
         """About how many bytes each takes in a page."""
         details = sum(
             np.fromiter(map(len, column), np.int64) for column in (self.ids, self.metadata, self.payloads)
         )
         return form.nbytes(self.objects) + details + 1
+
+
+@dataclass(frozen=True)
+class RecordSource:
+    """One or more records that may not fit in memory, to be read any number of times, always in one order.
+
+    If there are several parts, each is a random sample, of some tens of megabytes at most.
+    """
+
+    count: int
+    parts: Callable[[], Iterator[Records]]
+
+    @classmethod
+    def of(cls, records: Records) -> Self:
+        return cls(len(records), lambda: iter([records]))
+
+
+class Candidates(Protocol):
+    """Records as a search looks at them: all the objects, and the rest only of the nearest."""
+
+    @property
+    def objects(self) -> Batch: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, row: int) -> Stored: ...
+
+
+class Unpaged:
+    """Records that are in no page, as Candidates."""
+
+    def __init__(self, records: Records) -> None:
+        self._records, self.objects = records, records.objects
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, row: int) -> Stored:
+        return Stored(*(column[row] for column in self._records.columns))
 
 
 class _Page(msgspec.Struct, array_like=True, gc=False):

@@ -7,7 +7,7 @@ nothing about the key. A pointer is empty, or a byte for what it points to and t
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from hashlib import blake2b
-from typing import Any
+from itertools import chain
 
 import msgspec
 
@@ -53,6 +53,26 @@ class SealedMap:
         """Write the map with these changes, where None removes a key, and return its root."""
         return (yield from self._update(draft, self._root, 0, changes)) if changes else self._root
 
+    def built(self, draft: Draft, parts: Iterable[dict[str, int]]) -> Steps[bytes]:
+        """Write a new map of keys that are all different, holding them only encoded, and return its root."""
+        fanout, count = FANOUTS[-1], 0
+        encoded: list[list[bytes]] = [[] for _ in range(fanout)]
+        for part in parts:
+            count += len(part)
+            for n, keys in self._spread(part, 0, fanout).items():
+                encoded[n].append(msgspec.msgpack.encode({key: part[key] for key in keys}))
+
+        def entries(pieces: Iterable[bytes]) -> dict[str, int]:
+            return {key: value for piece in pieces for key, value in _decode_leaf(piece).items()}
+
+        if count <= FANOUTS[-2] * LEAF_ENTRIES // 2:
+            return self._write(draft, entries(chain.from_iterable(encoded)), 0)
+        children = []
+        while encoded:
+            children.append(self._write(draft, entries(encoded.pop(0)), 1))
+            yield from draft.flush()
+        return _write_branch(draft, children)
+
     def _get(self, pointer: bytes, depth: int, keys: list[str], found: dict[str, int]) -> Steps[None]:
         if not pointer or not keys:
             return
@@ -81,9 +101,7 @@ class SealedMap:
             replacement = _write_branch(draft, children)
         else:
             [old] = (yield from self._leaves([pointer[1:]])) if pointer else [{}]
-            entries: Mapping[str, Any] = changes  # a first load is not copied, since it may be huge
-            if old or None in changes.values():
-                entries = {key: value for key, value in {**old, **changes}.items() if value is not None}
+            entries = {key: value for key, value in {**old, **changes}.items() if value is not None}
             if entries == old:
                 return pointer
             replacement = self._write(draft, entries, depth)

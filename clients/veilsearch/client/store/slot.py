@@ -2,18 +2,20 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
+from msgspec.structs import replace
 
 from veilsearch.client.crypto.keys import Key
 from veilsearch.client.errors import IntegrityError, PermissionDenied, Unavailable
 from veilsearch.client.store import manifests
 from veilsearch.client.store.cache import Cache, Section
+from veilsearch.client.store.downloads import Downloads
 from veilsearch.client.store.manifests import Epoch
 from veilsearch.client.store.state import State
 from veilsearch.client.store.versions import History, Versions, check_descends, check_not_older
@@ -32,6 +34,8 @@ class Contents:
     epoch: Epoch
     state: State
     cache: Section
+    format: int
+    recent: Mapping[bytes, bytes]  # sealed entries of the log that came with this head or an earlier one
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,11 @@ class TrustedHead:
 
     version: Version
     contents: Contents | None  # None for a slot never written, and for a tombstone
+
+    @property
+    def state(self) -> State:
+        assert self.contents
+        return self.contents.state
 
 
 class _Changes(NamedTuple):
@@ -54,12 +63,17 @@ class HeadChanged(Exception):
     """The head is not the one that an attempt began on, so the attempt must begin again."""
 
 
+def contended() -> Unavailable:
+    return Unavailable("other clients keep changing the collection, and nothing was changed; try again")
+
+
 class Slot:
     def __init__(self, name: str, key: Key, driver: Driver, versions: Versions, cache: Cache) -> None:
         self.name, self.key, self.driver = name, key, driver
         self.address, self._owner = key.slot(name), key.owner
         self.hints: dict[Any, Any] = {}
         self.writing = threading.RLock()  # one client's threads queue here, which is cheaper than racing
+        self.downloads, self.scratch = Downloads(), cache.scratch
         self._versions, self._cache = versions, cache
         self._head: TrustedHead | None = None
         self._adopting = threading.Lock()
@@ -115,10 +129,9 @@ class Slot:
         """Commit a version that changes nothing, so that those which were given up can never follow it."""
         if head.contents:
             manifest = Manifest(write_id=os.urandom(LEASE_BYTES))
-            head.contents.epoch.seal_state(manifest, head.contents.state)
-            with suppress(
-                HeadChanged, PermissionDenied
-            ):  # another write does as well, and a reader can only pin
+            head.contents.epoch.seal_state(manifest, replace(head.contents.state, announced=None))
+            # Another's write does as well, and a reader can only pin.
+            with suppress(HeadChanged, PermissionDenied):
                 self.commit(head.version, manifest, Meter())
 
     def fetch(
@@ -161,13 +174,26 @@ class Slot:
         added: Sequence[bytes] = (),
         retired: Sequence[bytes] = (),
         rows: Sequence[Row] = (),
+        *,
+        retries: bool = False,
     ) -> None:
-        """Upload the last pages and swap the head, in one round. Raise HeadChanged if another write won."""
+        """Upload the last pages and swap the head, in one round. Raise HeadChanged if another write won.
+
+        A caller that `retries` will then at once send another commit, with new pages, under the same lease.
+        """
         in_order = Rows(rows=sorted(rows, key=lambda row: row.number))
         changes = _Changes(b"".join(sorted(added)), b"".join(sorted(retired)), in_order.SerializeToString())
         signed = self._sign(manifest, parent, changes)
-        requests = partial(self._commit_requests, manifest, signed, pages, changes)
+        requests = partial(self._commit_requests, manifest, signed, pages, changes, retries)
         self._swap_head(parent, chain.link_of(signed, manifest), lambda: self.driver.write(requests, meter))
+
+    def abandon(self, lease: bytes) -> None:
+        """Have the uploads of a write that will never commit erased now, and not when its lease ends."""
+        request = WriteRequest(slot=self.address, lease=lease, permit=self.permit(lease), abandon=True)
+        self.driver.write(lambda: [request], Meter())
+
+    def section(self, generation: bytes, epoch: Epoch) -> Section:
+        return self._cache.section(self._versions.place(self.address), generation, epoch.cipher)
 
     def drop(self, parent: Version) -> None:
         """Commit a tombstone. Raise HeadChanged if another write came first."""
@@ -188,7 +214,7 @@ class Slot:
         try:
             reply = send() or Head()
         except Unanswered as error:
-            raise Unavailable(f"{error}. The write may or may not be stored: read it back") from None
+            raise Unanswered(f"{error}. The write may or may not be stored: read it back") from None
         version = self._adopt(reply, parent).version
         if version.sequence - parent.sequence > HISTORY_LINKS:
             raise Unavailable(
@@ -225,7 +251,12 @@ class Slot:
         return manifests.sign(self.key, manifest, parent)
 
     def _commit_requests(
-        self, manifest: Manifest, signed: SignedManifest, pages: Sequence[bytes], changes: _Changes
+        self,
+        manifest: Manifest,
+        signed: SignedManifest,
+        pages: Sequence[bytes],
+        changes: _Changes,
+        retries: bool,
     ) -> list[WriteRequest]:
         request, permit = partial(WriteRequest, slot=self.address), self.permit(manifest.write_id)
         parts = [
@@ -234,7 +265,7 @@ class Slot:
             *(request(retired=piece) for piece in chain.in_pieces(changes.retired)),
             *(request(rows=piece) for piece in chain.in_pieces(changes.rows)),
         ]
-        last = request(commit=signed, permit=permit)
+        last = request(commit=signed, lease=manifest.write_id, permit=permit, retries=retries)
         if sum(part.ByteSize() for part in parts) <= PART_BYTES:  # a small write is a single message
             while parts:
                 last.MergeFrom(parts.pop())
@@ -272,8 +303,8 @@ class Slot:
                 check_not_older(self.name, old.version, version)
                 if old.version == version:
                     return old
-                return TrustedHead(version, self._open(manifest, old.contents))
-            new = TrustedHead(version, self._open(manifest, old.contents if old else None))
+                return TrustedHead(version, self._open(manifest, old.contents, reply.pages))
+            new = TrustedHead(version, self._open(manifest, old.contents if old else None, reply.pages))
             try:
                 self._versions.remember(self.address, self.name, manifest, version)
             except Unavailable:
@@ -286,14 +317,17 @@ class Slot:
             self._head = new
             return new
 
-    def _open(self, manifest: Manifest, old: Contents | None) -> Contents | None:
+    def _open(self, manifest: Manifest, old: Contents | None, pages: Sequence[bytes] = ()) -> Contents | None:
         if manifest.dropped:
             return None
         same_keys = old and old.epoch.secrets.context == manifest.collection_id + manifest.epoch
         epoch = old.epoch if old and same_keys else Epoch.of(self.key, manifest.collection_id, manifest.epoch)
         state = epoch.open_state(manifest)
-        place = self._versions.place(self.address)
-        return Contents(epoch, state, self._cache.section(place, state.generation, epoch.cipher))
+        came = {**(old.recent if old else {}), **{chain.address_of(page): page for page in pages}}
+        recent = {address: came[address] for address in came.keys() & state.log.tail}
+        same_cache = old and same_keys and old.state.generation == state.generation
+        cache = old.cache if old and same_cache else self.section(state.generation, epoch)
+        return Contents(epoch, state, cache, manifest.format, recent)
 
 
 def _collection_id(head: TrustedHead | None) -> bytes:

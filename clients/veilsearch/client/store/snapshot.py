@@ -88,7 +88,7 @@ class Draft:
         return bool(self.added or self.retired or self.rebuilt)
 
     def put(self, kind: Kind, plaintext: bytes, size: int | None = None) -> bytes:
-        """Seal a page and return its address. It can be fetched only after the commit."""
+        """Seal a page and return its address. It can be fetched only once it is uploaded."""
         page = self._cipher.seal(kind, plaintext, self._salt, size)
         address = address_of(page)
         self.added.append(address)

@@ -75,6 +75,12 @@ class Backend(Storage, ABC, Generic[L]):
         # This also runs when a commit is repeated, in case a crash cut its purge short.
         self._purge_after_write(slot, manifest.sequence)
 
+    def abandon(self, slot: bytes, lease: bytes) -> None:
+        if self.ledgers.exists(slot):
+            with self.ledgers.transaction(slot, durable=False) as db:
+                db.run("UPDATE leases SET touched = 0 WHERE token = ?", lease)
+            self._collect(slot, purge=False)
+
     def sweep(self) -> None:
         failure = None
         for slot in self._slots_to_sweep():

@@ -111,6 +111,9 @@ class Storage(Protocol):
     def commit(self, commit: Commit) -> None:
         """Apply it atomically and durably if its parent is the head; otherwise change nothing."""
 
+    def abandon(self, slot: bytes, lease: bytes) -> None:
+        """End a lease now. What a commit has added under it stays."""
+
     def create_blob(self, slot: bytes, lease: bytes, address: bytes) -> BlobWriter: ...
 
     def put_blobs(self, slot: bytes, lease: bytes, blobs: Sequence[tuple[bytes, bytes]]) -> None:

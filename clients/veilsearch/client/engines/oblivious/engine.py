@@ -10,8 +10,8 @@ from veilsearch.client.engines.oblivious import shutdown
 from veilsearch.client.engines.oblivious.oram_client import OramClient
 from veilsearch.client.engines.oblivious.reader import ObliviousReader
 from veilsearch.client.engines.oblivious.writer import ObliviousWriter
-from veilsearch.client.engines.rotation import rekeyed
 from veilsearch.client.metrics import Metric
+from veilsearch.client.store.records import Records
 from veilsearch.client.store.slot import Slot
 from veilsearch.client.store.snapshot import Progress
 from veilsearch.client.store.view import Transaction, View
@@ -44,9 +44,10 @@ class ObliviousEngine(Engine):
 
     def write(self, change: Change[T], progress: Progress) -> T:
         def draft(transaction: Transaction) -> T:
-            old, new, result = change.plan(transaction, reader := self.reader(transaction))
+            change.prepare(transaction, reader := self.reader(transaction))
+            old, new = change.apply(Records.join(change.touched(reader)))
             ObliviousWriter(transaction, reader).replace(old, new)
-            return result
+            return change.result(len(old))
 
         with self.client.turn(meter := Meter()):
             return self.client.write(draft, meter, progress)
@@ -72,7 +73,9 @@ class ObliviousEngine(Engine):
 
     def _draft_tree(self, transaction: Transaction, *, rekey: bool) -> None:
         reader = self.reader(transaction)
-        records = rekeyed(transaction, reader.everything) if rekey else reader.everything
+        records = reader.everything
+        if rekey:
+            transaction.rekey()
         ObliviousWriter(transaction, reader).rebuild(records)
         transaction.draft.rebuilt |= rekey
         transaction.draft.purge = True

@@ -128,13 +128,11 @@ class OramClient:
 
     def write(self, operation: Callable[[Transaction], T], meter: Meter, progress: Progress) -> T:
         """Run a write, within a turn. Its operations commit themselves; a new tree is committed here."""
-        transaction = Transaction(self._slot, self.head, None, meter, True)
-        transaction.begin(os.urandom(LEASE_BYTES), progress)
+        transaction = Transaction(self._slot, self.head, None, meter, os.urandom(LEASE_BYTES), progress)
         result = operation(transaction)
         if transaction.draft.changed:
-            transaction.version = self.head.version  # the write may have begun with some operations
             try:
-                transaction.commit()
+                transaction.commit(self.head.version)  # the write may have begun with some operations
             finally:
                 self._unload()
         return result

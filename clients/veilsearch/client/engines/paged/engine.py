@@ -1,79 +1,58 @@
-"""The paged engine: it runs each operation on one version, and again if the head changes under it."""
+"""The paged engine: a read runs on one version, a small write goes to the log, a long one to the indexes."""
 
+import contextvars
+import logging
 import os
-import random
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from veilsearch.client.crypto.keys import Key
 from veilsearch.client.engines.base import Engine, Overrides
 from veilsearch.client.engines.changes import Change
+from veilsearch.client.engines.paged import appender
+from veilsearch.client.engines.paged.appender import Appender, TooLarge
+from veilsearch.client.engines.paged.long_write import Displaced, LongWrite
 from veilsearch.client.engines.paged.reader import PagedReader
-from veilsearch.client.engines.paged.writer import PagedWriter
-from veilsearch.client.engines.rotation import rekeyed
-from veilsearch.client.errors import InvalidInput, NotFound, Unavailable
+from veilsearch.client.engines.paged.writer import PagedWriter, entry_for
+from veilsearch.client.engines.upsert import Upsert
+from veilsearch.client.errors import InvalidInput, NotFound, VeilsearchError
+from veilsearch.client.metrics import Metric
+from veilsearch.client.store import log as logs
 from veilsearch.client.store.records import Records
-from veilsearch.client.store.slot import HeadChanged
+from veilsearch.client.store.slot import HeadChanged, Slot, contended
 from veilsearch.client.store.snapshot import Progress, no_progress
+from veilsearch.client.store.state import State
 from veilsearch.client.store.view import Transaction, View
+from veilsearch.client.transport.base import Unanswered
 from veilsearch.client.transport.meter import Meter
 from veilsearch.v1.limits import LEASE_BYTES
 
 T = TypeVar("T")
-V = TypeVar("V", bound=View)
 
+# Every client downloads the log and every query ranks it, so it is folded when it passes any of these.
+FOLDED_BYTES, FOLDED_RECORDS, FOLDED_ENTRIES = 512 << 10, 1024, 256
 MIN_ATTEMPTS = 8  # a slow operation gets this many, even past the timeout
+FAILED_FOLD_S = 30.0  # before another is tried
+
+log = logging.getLogger("veilsearch")
 
 
 class PagedEngine(Engine):
+    def __init__(self, slot: Slot, collection_id: bytes, metric: Metric | None) -> None:
+        super().__init__(slot, collection_id, metric)
+        self._appender = Appender(self)
+        self._folding: threading.Thread | None = None
+        self._starting, self._fold_after = threading.Lock(), 0.0
+
     def run(self, operation: Callable[[View], T], meter: Meter | None = None) -> T:
-        return self._retrying(View, operation, meter or Meter())
-
-    def reader(self, view: View, overrides: Overrides | None = None) -> PagedReader:
-        return PagedReader(view, overrides)
-
-    def write(self, change: Change[T], progress: Progress) -> T:
-        def draft(transaction: Transaction) -> T:
-            old, new, result = change.plan(transaction, reader := PagedReader(transaction))
-            PagedWriter(transaction, reader).replace(old, new)
-            return result
-
-        return self.transact(draft, progress)
-
-    def rebuild(self, progress: Progress, *, rekey: bool) -> None:
-        def draft(transaction: Transaction) -> None:
-            records = Records.join(PagedReader(transaction).select(None, None))
-            # Building afresh also draws new anchors and hash functions, which a revoked reader knew.
-            records = rekeyed(transaction, records) if rekey else records
-            PagedWriter(transaction, PagedReader(transaction)).rebuild(records)
-            transaction.draft.purge = True
-
-        self.transact(draft, progress)
-
-    def transact(self, operation: Callable[[Transaction], T], progress: Progress = no_progress) -> T:
-        """Commit what `operation` drafts, atomically. After a lost race it runs again, on the new head."""
-        self.slot.key.require_owner()
-        self.slot.driver.check_usable()
-        lease = os.urandom(LEASE_BYTES)
-
-        def attempt(transaction: Transaction) -> T:
-            transaction.begin(lease, progress)
-            result = operation(transaction)
-            transaction.commit()
-            return result
-
-        with self.slot.writing:
-            return self._retrying(Transaction, attempt, Meter())
-
-    def _retrying(self, kind: type[V], operation: Callable[[V], T], meter: Meter) -> T:
-        give_up = time.monotonic() + self.slot.driver.timeout_s
+        meter, give_up = meter or Meter(), time.monotonic() + self.slot.driver.timeout_s
         for attempt in count():
-            # A head that came during this call is new enough for a read: asking again could starve it.
-            started, view = (
-                time.monotonic(),
-                kind(self.slot, self.head(meter), self.metric, meter, attempt > 0),
-            )
+            # A head that came during this call is new enough: asking again could starve it.
+            view = View(self.slot, self.head(meter), self.metric, meter, fresh=attempt > 0)
             try:
                 try:
                     result = operation(view)
@@ -85,10 +64,149 @@ class PagedEngine(Engine):
             except HeadChanged:
                 if attempt >= MIN_ATTEMPTS and time.monotonic() > give_up:
                     break
-            if kind is Transaction and attempt:
-                time.sleep(random.uniform(0, min(attempt, 8) * min(time.monotonic() - started, 0.25)))
-                self.slot.refresh(meter)
-        raise Unavailable("other clients keep changing the collection, and nothing was changed; try again")
+        raise contended()
+
+    def reader(self, view: View, overrides: Overrides | None = None) -> PagedReader:
+        return PagedReader(view, overrides)
+
+    def write(self, change: Change[T], progress: Progress) -> T:
+        self.slot.key.require_owner()
+        lease, meter = os.urandom(LEASE_BYTES), Meter()
+        # The checks and the payloads take their time on the caller's thread, and hold nobody up.
+        transaction = Transaction(self.slot, self.head(meter), self.metric, meter, lease, progress)
+        with self._freeing(lease, lambda: bool(change.uploaded)):
+            change.prepare(transaction, PagedReader(transaction))
+            records, nbytes = change.size if isinstance(change, Upsert) else (0, 0)
+            if records <= appender.MOST_RECORDS and nbytes <= 2 * appender.MOST_BYTES:
+                with suppress(TooLarge):
+                    result = self._appender.submit(change, lease, progress)
+                    self._fold_if_due()
+                    return result
+        return change.result(self._write_long(lambda write: _make(write, change), progress, change, lease))
+
+    def rebuild(self, progress: Progress, *, rekey: bool) -> None:
+        def draft(write: LongWrite) -> int:
+            (writer := PagedWriter(write.transaction, write.reader)).rebuild(rekey=rekey)
+            write.transaction.draft.purge = True
+            return write.commit(writer, set())
+
+        self._write_long(draft, progress)
+
+    def fold(self) -> None:
+        """Fold the log into the indexes now, on this thread."""
+        self._write_long(_fold, no_progress)
+
+    def reader_key(self, *, payloads: bool) -> Key:
+        """No page that the key leads to may hold a record that was deleted before it was issued."""
+        if not self.slot.key.reader_of and self.head(Meter(), refresh=True).state.log.supersedes:
+            self.fold()
+        return super().reader_key(payloads=payloads)
+
+    def settle(self) -> None:
+        """Wait for the fold that is running in the background, if one is."""
+        if folding := self._folding:
+            folding.join()
+
+    def close(self) -> None:
+        self._fold_after = float("inf")
+        self.settle()
+
+    def _write_long(
+        self,
+        draft: Callable[[LongWrite], int],
+        progress: Progress,
+        change: Change[Any] | None = None,
+        lease: bytes | None = None,
+    ) -> int:
+        self.slot.key.require_owner()
+        self.slot.driver.check_usable()
+        with self.slot.writing:
+            for _ in range(MIN_ATTEMPTS):
+                lease = lease or os.urandom(LEASE_BYTES)
+                with suppress(Displaced, HeadChanged), self._freeing(lease):
+                    with LongWrite(self, lease, progress, change) as write:
+                        touched = draft(write)
+                    self._fold_if_due()
+                    return touched
+                lease = None
+        raise contended()
+
+    @contextmanager
+    def _freeing(self, lease: bytes, needed: Callable[[], bool] = lambda: True) -> Iterator[None]:
+        """Free the uploads of a write that gives up. If the service is silent, they go with their lease."""
+        try:
+            yield
+        except BaseException as error:
+            if needed() and not isinstance(error, Unanswered):
+                with suppress(VeilsearchError):
+                    contextvars.Context().run(self.slot.abandon, lease)  # even if the call was cancelled
+            raise
+
+    def _fold_if_due(self) -> None:
+        with (
+            self._starting,
+            suppress(VeilsearchError),
+        ):  # the caller's write is stored, whatever has come since
+            idle = not (self._folding and self._folding.is_alive())
+            if idle and time.monotonic() >= self._fold_after and _is_due(self.head(Meter()).state):
+                # It is no daemon, so a program that ends without closing its client still finishes the fold.
+                self._folding = threading.Thread(
+                    target=self._fold_quietly, name="veilsearch-fold", daemon=False
+                )
+                self._folding.start()
+
+    def _fold_quietly(self) -> None:
+        lease = os.urandom(LEASE_BYTES)
+        try:
+            with self.slot.writing:
+                if _is_due(self.head(Meter()).state):
+                    with (
+                        self._freeing(lease),
+                        LongWrite(self, lease, no_progress, None, yields=True) as write,
+                    ):
+                        _fold(write)
+        except (Displaced, HeadChanged, NotFound):
+            pass
+        except VeilsearchError as error:
+            self._fold_after = max(self._fold_after, time.monotonic() + FAILED_FOLD_S)
+            log.warning(
+                "the log of %r could not be folded, so queries slow down as it grows: %s",
+                self.slot.name,
+                error,
+            )
+
+
+def _is_due(state: State) -> bool:
+    root = state.log
+    if not root.tail or (state.announced and state.announced.live):
+        return False
+    return (
+        root.nbytes >= FOLDED_BYTES
+        or root.records >= FOLDED_RECORDS
+        or logs.entry_count(root) >= FOLDED_ENTRIES
+        or root.frees_payloads
+        or state.announced is not None  # its writer has stopped, and its uploads are to be freed
+        or (state.count > 0 and not state.metadata)
+    )
+
+
+def _fold(write: LongWrite) -> int:
+    (writer := PagedWriter(write.transaction, write.reader)).fold()
+    return write.commit(writer, set())
+
+
+def _make(write: LongWrite, change: Change[Any]) -> int:
+    """A large upsert is merged into a build. Any other change is laid over the log, and folded with it."""
+    reader = write.reader
+    if isinstance(change, Upsert) and 4 * change.size[0] >= reader.state.total:
+        (writer := PagedWriter(write.transaction, reader)).rebuild_with(change)
+        return write.commit(writer, set())
+    effect = change.apply(Records.join(change.touched(reader)))
+    if len(effect.new):
+        reader.view.run(reader.scheme.admits(effect.new))  # for its errors
+    entry_for(reader, effect)
+    (writer := PagedWriter(write.transaction, reader)).fold()
+    return write.commit(writer, set(effect.old.ids))
 
 
 ENGINE = PagedEngine

@@ -1,27 +1,29 @@
-"""Reading one version of a collection, in whichever scheme: by id, by scan and by distance."""
+"""Reading one version in whichever paged scheme: the indexes, with the log laid over them."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from operator import itemgetter
+from collections.abc import Container, Iterable, Iterator, Mapping
+from functools import cached_property
+from itertools import chain
 from typing import Any, cast
 
-from veilsearch.client.crypto.sealing import Kind
+from veilsearch.client.engines.paged import paging, verification
+from veilsearch.client.engines.paged.indexes import Indexes
 from veilsearch.client.engines.reader import Found, Reader
-from veilsearch.client.errors import IntegrityError
 from veilsearch.client.inputs.arguments import QuerySpec
 from veilsearch.client.inputs.filters import Filter
 from veilsearch.client.metrics import Batch
 from veilsearch.client.results import Verified
 from veilsearch.client.schemes import scheme_class
-from veilsearch.client.schemes.base import PagedScheme, Places
+from veilsearch.client.schemes.base import PagedScheme
 from veilsearch.client.schemes.nearest import Nearest
-from veilsearch.client.store.payload_file import open_payloads
-from veilsearch.client.store.records import DecodedPages, Records, read_pages
-from veilsearch.client.store.sealed_map import SealedMap
+from veilsearch.client.store import log
+from veilsearch.client.store.locations import NO_METADATA, NO_PAYLOAD
+from veilsearch.client.store.log import Log
+from veilsearch.client.store.metadata_index import Matches
+from veilsearch.client.store.records import DecodedPages, Records
 from veilsearch.client.store.snapshot import Progress
-from veilsearch.client.store.steps import fetch
+from veilsearch.client.store.steps import Steps, together
 from veilsearch.client.store.view import Transaction, View
 
-SCAN_FIRST_PAGES, SCAN_BYTES = 64, 8 << 20
 SEARCHES_IN_LOCKSTEP = 1024  # each holds its own frontier, so a longer batch goes in turns
 
 
@@ -31,90 +33,92 @@ class PagedReader(Reader):
     def __init__(self, view: View, overrides: Mapping[str, Any] | None = None) -> None:
         super().__init__(view)
         self.scheme = cast(PagedScheme, scheme_class(self.state.scheme)(self.snapshot, overrides))
+        self.indexes = Indexes(view, self.scheme)
+        # Under anonymity, reading only some records would give them away. A write shows which it changes.
+        self._reads_all = self.scheme.anonymous and not isinstance(view, Transaction)
 
-    @property
-    def id_map(self) -> SealedMap:
-        return SealedMap(self.snapshot, self.state.ids, Kind.IDS)
-
-    def places(self, ids: Iterable[str]) -> Places:
-        return self.view.run(self.id_map.get(ids))
-
-    def at(self, places: Places) -> Records:
-        if not places:
-            return Records.none()
-        addresses = self.view.run(self.scheme.locate(set(places.values())))
-        records = self.view.run(read_pages(self.snapshot, addresses.values())).records()
-        return records[records.among(places)]
+    @cached_property
+    def log(self) -> Log:
+        """A write lays its own changes over it."""
+        return self.view.run(log.load(self.snapshot, self.state.log))
 
     def get(self, ids: Iterable[str]) -> Records:
-        # A write shows the server which records it changes, so for a write a scan would hide nothing.
-        if not self.scheme.anonymous or isinstance(self.view, Transaction):
-            return self.at(self.places(ids))
-        wanted = set(ids)  # a record's page, or its leaf in the map of ids, would give it away
-        return Records.join(part[part.among(wanted)] for part in self.select(None, None))
+        if self._reads_all:
+            wanted = set(ids)
+            return Records.join(part[part.among(wanted)] for part in self.select(None, None))
+        logged, unlogged = self._split(ids)
+        return Records.join([logged, self.indexes.at(self.indexes.locations(unlogged))])
+
+    def replaced(self, ids: Iterable[str], keeping: Container[str]) -> Records:
+        logged, unlogged = self._split(ids)
+        needed = {
+            id: location
+            for id, location in self.indexes.locations(unlogged).items()
+            if not location & NO_PAYLOAD or (id in keeping and not location & NO_METADATA)
+        }
+        return Records.join([logged, self.indexes.at(needed)])
+
+    def select(self, ids: list[str] | None, where: Filter | None) -> Iterator[Records]:
+        if ids is not None:
+            yield self.get(ids).passing(where)
+            return
+        matches = self._matching(where)
+        for _, decoded in self.indexes.scan(matches.places if matches else None):
+            yield self._unshadowed(decoded.records()).passing(where)
+        yield self.log.records.passing(where)
+
+    def page(self, ids: list[str] | None, where: Filter | None, after: str | None, limit: int) -> Records:
+        matches = self._matching(where) if ids is None else None
+        few = self.state.count if matches is None else len(matches.places)
+        if ids is not None or self._reads_all or few <= max(paging.FEW_RECORDS, limit):
+            return super().page(ids, where, after, limit)
+        return paging.page(self.indexes, self.log, matches, where, after, limit)
+
+    def count(self, where: Filter) -> int:
+        if not (matches := self._matching(where)) or not matches.exact:
+            return sum(map(len, self.select(None, where)))
+        shadowed = int(matches.verdicts[self.log.shadowed_rows].astype(bool).sum())
+        return len(matches.places) - shadowed + len(self.log.records.passing(where))
+
+    def search(self, queries: Batch, spec: QuerySpec) -> list[Found]:
+        found: list[Found] = []
+        for start in range(0, len(queries) if self.state.total else 0, SEARCHES_IN_LOCKSTEP):
+            rows = range(start, min(start + SEARCHES_IN_LOCKSTEP, len(queries)))
+            searches = [Nearest(self.snapshot.space, queries[row : row + 1], spec, self.log) for row in rows]
+            if self.state.count:
+                self.view.run(self.scheme.search(searches))
+            for search in searches if self.log.changes else ():
+                search.offer_log()
+            found += [Found(search.best, search.offered) for search in searches]
+        return found or [Found([], 0) for _ in queries]
 
     def as_query(self, id: str, spec: QuerySpec) -> Batch:
         if not self.state.count or not (pages := self.view.run(self.scheme.searched_whole())):
             return self.get([id]).objects
-        parts = (DecodedPages(self.snapshot.space.form, [page]).records() for page in pages)
-        return Records.join(part[part.among({id})] for part in parts).objects
-
-    def scan(self) -> Iterator[tuple[list[int], DecodedPages]]:
-        """Every record page with its place, a few megabytes at a time.
-
-        They go in the order of their random addresses, since the index's order shows which are neighbours.
-        """
-        addresses = self.view.run(self.scheme.locate(None)) if self.state.count else {}
-        pages = sorted(addresses.items(), key=itemgetter(1))
-        start, step = 0, SCAN_FIRST_PAGES
-        while batch := dict(pages[start : start + step]):
-            plaintexts = self.view.run(fetch(batch.values(), Kind.RECORDS))
-            yield list(batch), DecodedPages(self.snapshot.space.form, plaintexts)
-            start, step = start + step, max(1, SCAN_BYTES * step // sum(map(len, plaintexts)))
-
-    def select(self, ids: list[str] | None, where: Filter | None) -> Iterator[Records]:
-        for records in (decoded.records() for _, decoded in self.scan()) if ids is None else [self.get(ids)]:
-            yield records.passing(where)
-
-    def count(self, where: Filter) -> int:
-        return sum(map(len, self.select(None, where)))
-
-    def search(self, queries: Batch, spec: QuerySpec) -> list[Found]:
-        found: list[Found] = []
-        for start in range(0, len(queries) if self.state.count else 0, SEARCHES_IN_LOCKSTEP):
-            rows = range(start, min(start + SEARCHES_IN_LOCKSTEP, len(queries)))
-            searches = [Nearest(self.snapshot.space, queries[row : row + 1], spec) for row in rows]
-            self.view.run(self.scheme.search(searches))
-            found += [Found(search.best, search.offered) for search in searches]
-        return found or [Found([], 0) for _ in queries]
+        stored = (
+            self._unshadowed(DecodedPages(self.snapshot.space.form, [page]).records()) for page in pages
+        )
+        return Records.join(part[part.among({id})] for part in chain(stored, [self.log.records])).objects
 
     def warm(self) -> None:
+        loads: list[Steps[object]] = [log.load(self.snapshot, self.state.log)]
         if self.state.count:
-            self.view.run(self.scheme.warm())
-            self.view.run(self.id_map.load_branches())
+            loads += [self.scheme.warm(), self.indexes.ids.load_branches(), self.indexes.metadata.warm()]
+        self.view.run(together(loads))
 
     def verify(self, progress: Progress) -> Verified:
-        pages = self.view.audit()
-        view, records, payloads = self.view, 0, list[bytes]()
-        if self.state.count:
-            view.run(self.scheme.warm())
-            view.run(self.scheme.audit())
-        unseen = view.run(self.id_map.items())
-        for places, decoded in self.scan():
-            for place, page in zip(places, decoded.by_page(), strict=True):
-                if any(unseen.pop(id, None) != place for id in page.ids):
-                    raise _inconsistent()
-                # A reader key made without payloads checks everything else.
-                payloads += filter(None, page.payloads if view.epoch.secrets.payload else ())
-            records += len(decoded)
-            progress("verifying", records, self.state.count)
-        if unseen or records != self.state.count:
-            raise _inconsistent()
-        for done, (_, file) in enumerate(open_payloads(view, payloads), 1):
-            file.check_whole()
-            progress("verifying payloads", done, len(payloads))
-        return Verified(records, len(pages), len(payloads))
+        return verification.verify(self.indexes, progress)
 
+    def _matching(self, where: Filter | None) -> Matches | None:
+        return (
+            None if where is None or self._reads_all else self.view.run(self.indexes.metadata.matching(where))
+        )
 
-def _inconsistent() -> IntegrityError:
-    return IntegrityError("the map of ids disagrees with the records; `compact` rebuilds it")
+    def _split(self, ids: Iterable[str]) -> tuple[Records, list[str]]:
+        """Those of these records that are in the log, and the ids that it says nothing of."""
+        changes, wanted = self.log.changes, dict.fromkeys(ids)
+        logged = Records.of([stored for id in wanted if (stored := changes.get(id))])
+        return logged, [id for id in wanted if id not in changes]
+
+    def _unshadowed(self, records: Records) -> Records:
+        return records[~records.among(self.log.shadowed)] if self.log.shadowed else records

@@ -54,6 +54,15 @@ class Ehi(PagedScheme):
         top = yield from Tree(self.snapshot).top()
         return not len((yield from orphaned(self, top.pivots, old, new)))
 
+    def admits(self, added: Records) -> Steps[bool]:
+        if self.snapshot.metric and self.snapshot.state.count:
+            top = yield from Tree(self.snapshot).top()
+            known = [top.pivots[:SPOT_CHECKED]] if len(top.pivots) else []
+            self.snapshot.space.spot_check(
+                np.concatenate([added.objects[:SPOT_CHECKED], top.entries.anchors[:SPOT_CHECKED], *known])
+            )
+        return True
+
     def build(self, draft: Draft, records: Records) -> Steps[Places]:
         tree = Tree(self.snapshot)
         tree.root, form = Root(built_on=len(records)), tree.space.form
@@ -73,11 +82,6 @@ class Ehi(PagedScheme):
     def edit(self, draft: Draft, removed: Places, added: Records) -> Steps[Places]:
         tree = Tree(self.snapshot)
         top = yield from tree.top()
-        if len(added):
-            known = [top.pivots[:SPOT_CHECKED]] if len(top.pivots) else []
-            tree.space.spot_check(
-                np.concatenate([added.objects[:SPOT_CHECKED], top.entries.anchors[:SPOT_CHECKED], *known])
-            )
         writer = TreeWriter(draft, tree, top.pivots, self.options.leaf_size)
         return (yield from Editor(draft, tree, top, writer).apply(removed, added))
 

@@ -9,15 +9,17 @@ import numpy as np
 
 from veilsearch.client.crypto.sealing import Kind
 from veilsearch.client.metrics import Matrix
-from veilsearch.client.schemes.ehi.entries import LEVEL, Links, addresses_of
+from veilsearch.client.schemes.ehi.entries import LEVEL, NUMBER, Links, addresses_of
 from veilsearch.client.schemes.ehi.frontier import Frontier
 from veilsearch.client.schemes.ehi.tree import Top, Tree
 from veilsearch.client.schemes.nearest import Nearest
+from veilsearch.client.store.metadata_index import MetadataIndex
 from veilsearch.client.store.records import DecodedPages, Rows, read_pages
 from veilsearch.client.store.steps import Steps, fetch, together
 
 FIRST_RECORDS, RECORDS_PER_HIT = 48, 4  # the size of a lean first round, which only has to find a good γ
 FIRST_LEAVES, GROWTH = 12, 4
+FEW_MATCHES = 256
 SHALLOW_LEVELS = 2  # a cold client can afford to descend this many inner levels twice
 REMEMBERED_SEARCHES = 64
 ASSUMED_SHARES = (0.6, 0.7, 0.8, 0.9, 1.0)
@@ -108,7 +110,15 @@ def _worth_fetching(frontier: Frontier, forecasts: Matrix, leaves_per_round: flo
 
 
 def _finish(tree: Tree, frontier: Frontier, nearest: Nearest) -> Steps[None]:
-    k = nearest.spec.k
+    k, where = nearest.spec.k, nearest.spec.where
+    if where and k and not nearest.full and len(frontier):
+        # Few records nearby pass the filter, so the metadata index may know of few enough to read them all.
+        matches = yield from MetadataIndex(tree.snapshot).matching(where)
+        if matches and len(matches.places) <= FEW_MATCHES + RECORDS_PER_HIT * k:
+            leaves = yield from frontier.take_all()
+            return (
+                yield from _read(tree, frontier, nearest, leaves[np.isin(leaves[:, NUMBER], matches.places)])
+            )
     while k is not None and not nearest.full and len(frontier):
         # A filter has let too few through, so read as many more as its rate calls for.
         growth = max(GROWTH, 2 * k // len(nearest.best) if nearest.best else 16)

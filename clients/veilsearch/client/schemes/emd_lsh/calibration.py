@@ -8,7 +8,7 @@ from veilsearch.client.metrics.distances import l2
 from veilsearch.client.metrics.forms import boxed
 from veilsearch.client.schemes.lsh import NEIGHBOURS
 from veilsearch.client.schemes.nearest import Nearest
-from veilsearch.client.store.records import DecodedPages, Records, Stored
+from veilsearch.client.store.records import Records, Unpaged
 
 FEWEST_QUERIES, MOST_QUERIES = 16, 512
 POINTS_SQUARED = MOST_QUERIES * 16**2  # large signatures are slow to compare, so fewer are sampled
@@ -29,21 +29,8 @@ def measure_neighbours(space: Space, records: Records, centroids: Matrix) -> tup
             space, records.objects[row : row + 1], QuerySpec(NEIGHBOURS, excluded=records.ids[row])
         )
         for block in np.split(tried[np.argsort(bounds[tried])], BLOCKS[:-1]):
-            nearest.offer(_Unstored(records[block[bounds[block] <= nearest.bound]]))
+            nearest.offer(Unpaged(records[block[bounds[block] <= nearest.bound]]))
         if nearest.best:
             gaps.append(l2(own, emd.centroids(boxed(hit.object for _, hit in nearest.best)))[0])
             furthest.append(nearest.best[-1][0])
     return np.concatenate(gaps), float(np.quantile(furthest or [0], REACHED))
-
-
-class _Unstored(DecodedPages):
-    """As much of DecodedPages as a search looks at, for records that are in no page yet."""
-
-    def __init__(self, records: Records) -> None:
-        self.objects, self._records = records.objects, records
-
-    def __len__(self) -> int:
-        return len(self._records)
-
-    def __getitem__(self, row: int) -> Stored:
-        return Stored(*(column[row] for column in self._records.columns))

@@ -52,7 +52,7 @@ class Fdh(AnchorScheme[FdhRoot]):
     def built_on(self) -> int:
         return self.root.built_on
 
-    def has_drifted(self, added: Batch) -> Steps[bool]:
+    def breaks_gap(self, added: Batch) -> Steps[bool]:
         """Whether an added object has no anchor to stand in for it. A build looks further, or refuses."""
         if not self.root.gap or self._move:
             return False

@@ -50,7 +50,7 @@ class Mpt(AnchorScheme[MptRoot]):
     def built_on(self) -> int:
         return self.root.built_on
 
-    def has_drifted(self, added: Batch) -> Steps[bool]:
+    def breaks_gap(self, added: Batch) -> Steps[bool]:
         """Whether an added object has no anchor far enough away. A build adds one, or refuses."""
         return bool(self.root.gap) and self._lacks_anchor(added, (yield from self._load())[0])
 

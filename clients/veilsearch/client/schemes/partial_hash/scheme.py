@@ -81,6 +81,10 @@ class PartialHash(TableScheme[PartialHashRoot]):
         allowed = masks.bits_allowed(self.snapshot.state.count, self._policy) if self._policy else 0
         return super().wants_rebuild(changed) or len(self._order) < min(allowed, self._width)
 
+    def admits(self, added: Records) -> Steps[bool]:
+        self._bits(added.objects, added.ids)
+        return super().admits(added)
+
     def build(self, draft: Draft, records: Records) -> Steps[Places]:
         hashes = self._bits(records.objects, records.ids)
         if self._policy:

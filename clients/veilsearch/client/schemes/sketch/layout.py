@@ -1,9 +1,10 @@
 """How a sketch is stored.
 
 The root names a model page and the pages of a directory of blocks. A block has SLOTS slots for records of
-one cell. Its inner page holds their codes and the addresses of their record pages, and a second holds their
-metadata, for filters. A record's label is its slot's number among all slots; a record page takes a fixed run
-of slots, and its place is the number of that run.
+one cell. Its inner page holds their codes and the addresses of their record pages. A record page takes a
+fixed run of slots. A record's label is its slot's number among all slots, and is also its place.
+
+In format 1, a place was the number of the page's run, and each block had a second page, of metadata.
 """
 
 from collections import defaultdict
@@ -20,7 +21,7 @@ from veilsearch.client.store.snapshot import Snapshot
 from veilsearch.client.store.steps import Steps
 from veilsearch.v1.limits import ADDRESS_BYTES
 
-SLOTS = 256  # few enough that the largest metadata fits a page
+SLOTS = 256
 DIRECTORY_ENTRIES = 256
 ADDRESS = np.dtype(f"V{ADDRESS_BYTES}")
 
@@ -33,6 +34,7 @@ class Root(msgspec.Struct, frozen=True):
     trained_on: int
     added: int = 0  # records since the training
     strays: int = 0  # those of them that the model codes badly
+    by_slot: bool = False  # whether places are labels
 
 
 class Entry(NamedTuple):
@@ -40,11 +42,9 @@ class Entry(NamedTuple):
     records: int = 0
     pages: int = 0
     codes: bytes = b""  # empty if the block is
-    metadata: bytes = b""  # empty if none of its records has any
+    metadata: bytes = b""  # only in format 1
 
 
-Documents = list[bytes | None]  # by slot, with None for one that is free
-decode_documents = msgspec.msgpack.Decoder(Documents).decode
 _decode_entries = msgspec.msgpack.Decoder(list[Entry]).decode
 _decode_block = msgspec.msgpack.Decoder(tuple[bytes, bytes, bytes]).decode
 

@@ -8,7 +8,6 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from veilsearch.client.inputs.filters import Filter
 from veilsearch.client.schemes.sketch.calibration import Plan
 from veilsearch.client.schemes.sketch.layout import ADDRESS, SLOTS, Block, Directory, Root
 from veilsearch.client.schemes.sketch.model import Floats, Integers, Model
@@ -44,7 +43,6 @@ class LoadedCodes:
         self.model = Model.decode(model)
         self.ranker = Ranker(self.model)
         self.nbytes = self.ranker.nbytes(records) + records * ADDRESS.itemsize // root.page_records
-        self.filtered: dict[Filter, Eligible] = {}  # by filter, in the version that it last ran on
         self._page_records, self._lock = root.page_records, threading.Lock()
         self._latest: Eligible | None = None
         self._directory = Directory((), [])
@@ -68,16 +66,21 @@ class LoadedCodes:
         return loaded, everything
 
     def shortlists(
-        self, snapshot: Snapshot, eligible: Eligible, points: Floats, plan: Plan
+        self, snapshot: Snapshot, eligible: Eligible, points: Floats, plan: Plan, shadowed: Integers
     ) -> Steps[list[list[bytes]] | None]:
-        """The record pages that each query should read, or None if the codes cannot tell records apart."""
+        """The record pages that each query should read, or None if the codes cannot tell records apart.
+
+        The `shadowed` labels, whose records the log has replaced or deleted, take no room in a shortlist.
+        """
         probes = self.ranker.probes(points, eligible.sizes, plan.scanned)
         cells, pages = set(probes.cells.ravel().tolist()) - {NONE}, dict[bytes, bytes]()
         while True:
             # The lock is never held across a round, so a search of another version may come between.
             with self._lock:
                 if not (missing := self._hold(eligible.directory, cells, pages)):
-                    return self._ranked(points, probes, min(plan.shortlist, eligible.total), eligible)
+                    return self._ranked(
+                        points, probes, min(plan.shortlist, eligible.total), eligible, shadowed
+                    )
             pages.update(zip(missing, (yield from snapshot.index_plaintexts(missing)), strict=True))
 
     def warm(self, snapshot: Snapshot, directory: Directory) -> Steps[None]:
@@ -90,11 +93,15 @@ class LoadedCodes:
                 self._hold(directory, cells, pages)
 
     def _ranked(
-        self, points: Floats, probes: Probes, count: int, eligible: Eligible
+        self, points: Floats, probes: Probes, count: int, eligible: Eligible, shadowed: Integers
     ) -> list[list[bytes]] | None:
         labels = self.ranker.rank(points, probes, count, eligible.bits)
         if labels.min() == NONE:
             return None
+        if len(shadowed) and not set(shadowed.tolist()).isdisjoint(labels.ravel().tolist()):
+            wider = self.ranker.rank(points, probes, count + len(shadowed), eligible.bits)
+            rows = (row[(row != NONE) & ~np.isin(row, shadowed)][:count] for row in wider)
+            return [self._addresses[row // self._page_records].tolist() for row in rows]
         addresses: list[list[bytes]] = self._addresses[labels // self._page_records].tolist()
         return addresses
 

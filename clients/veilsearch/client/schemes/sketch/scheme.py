@@ -84,7 +84,9 @@ class Sketch(Brute):
         draft.progress("training", 0, 1)
         sketch = trained(draft.state.metric, records.objects)
         draft.progress("training", 1, 1)
-        root = Root(b"", (), *page_shape(self.snapshot.space.form, records), trained_on=len(records))
+        root = Root(
+            b"", (), *page_shape(self.snapshot.space.form, records), trained_on=len(records), by_slot=True
+        )
         writer = BlockWriter(draft, root, Directory((), []), sketch.model.code_bytes)
         with ThreadPoolExecutor(1) as pool:  # calibrating is arithmetic, which runs well beside the rest
             plans = pool.submit(calibrate, sketch, records.objects)
@@ -121,7 +123,8 @@ class Sketch(Brute):
         if (root := self._root) is None:
             return (yield from super().locate(places))
         entries, size = (yield from Directory.load(self.snapshot, root)).entries, SLOTS // root.page_records
-        numbers = range(len(entries)) if places is None else {place // size for place in places}
+        per_page = root.page_records if root.by_slot else 1  # places
+        numbers = range(len(entries)) if places is None else {place // per_page // size for place in places}
         filled = [number for number in numbers if entries[number].codes]
         pages = yield from self.snapshot.index_plaintexts([entries[number].codes for number in filled])
         found: dict[int, bytes] = {}
@@ -132,10 +135,11 @@ class Sketch(Brute):
                     (number * size + block.pages).tolist(), block.addresses[block.pages].tolist(), strict=True
                 )
             )
-        return found if places is None else {place: found[place] for place in places}
+        if places is None:
+            return {page * per_page: address for page, address in found.items()}
+        return {place: found[place // per_page] for place in places}
 
     def warm(self) -> Steps[None]:
-        """Metadata pages wait for the first filter: they can be far larger than the codes."""
         if self._root is None:
             return (yield from super().warm())
         loaded, everything = yield from LoadedCodes.load(self.snapshot, self._root)

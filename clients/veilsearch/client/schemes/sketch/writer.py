@@ -16,10 +16,8 @@ from veilsearch.client.schemes.sketch.layout import (
     SLOTS,
     Block,
     Directory,
-    Documents,
     Entry,
     Root,
-    decode_documents,
 )
 from veilsearch.client.schemes.sketch.model import CHUNK_VALUES, Coded, Integers
 from veilsearch.client.schemes.sketch.ranking import NONE, by_cell
@@ -52,17 +50,17 @@ class BlockWriter:
         self._directory = Directory(directory.pages, list(directory.entries))
         self._entries, self._block_pages = self._directory.entries, SLOTS // root.page_records
         self._changed: set[int] = set()
-        self._open: dict[int, tuple[Block, Documents]] = {}
+        self._open: dict[int, Block] = {}
 
     def remove(self, places: Collection[int]) -> Steps[Records]:
         """Take out the record pages at these places, and return all that they held."""
-        spots, width = [divmod(place, self._block_pages) for place in places], self._root.page_records
+        spots = {divmod(place // self._root.page_records, self._block_pages) for place in places}
         yield from self._load({number for number, _ in spots})
         addresses = []
         for number, page in spots:
-            block, metadata = self._open[number]
+            block = self._open[number]
             addresses.append(block.addresses[page].tobytes())
-            block.used[page], metadata[page * width : (page + 1) * width] = False, [None] * width
+            block.used[page] = False
             self._entries[number] = self._entries[number]._replace(pages=self._entries[number].pages - 1)
         self._draft.retire(addresses)
         return (yield from read_pages(self._draft.snapshot, addresses)).records()
@@ -77,22 +75,20 @@ class BlockWriter:
 
         places, done = np.zeros(len(records), np.int64), 0
         for number, rows in shares.items():
-            block, metadata = self._open.pop(number) if number in self._open else self._blank()
+            block = self._open.pop(number, None) or Block.empty(width, self._code_bytes)
             free = np.flatnonzero(~block.used[:, 0])[: -(-len(rows) // width)]
             slots = (free[:, None] * width + np.arange(width)).ravel()[: len(rows)]
             block.used.ravel()[slots], block.codes[slots] = True, coded.codes[rows]
             block.addresses[free], done = addresses[done : done + len(free)], done + len(free)
-            for slot, document in zip(slots.tolist(), records.metadata[rows], strict=True):
-                metadata[slot] = document
-            places[rows] = number * self._block_pages + slots // width
-            self._write_block(number, block, metadata)
+            places[rows] = number * SLOTS + slots
+            self._write_block(number, block)
             yield from self._draft.flush()
         return dict(zip(records.ids.tolist(), places.tolist(), strict=True))
 
     def finish(self, root: Root) -> None:
         """Write the directory, and this root with it."""
-        for number, opened in self._open.items():
-            self._write_block(number, *opened)
+        for number, block in self._open.items():
+            self._write_block(number, block)
         pages = list(root.directory)
         for page in sorted({number // DIRECTORY_ENTRIES for number in self._changed}):
             entries = self._entries[page * DIRECTORY_ENTRIES : (page + 1) * DIRECTORY_ENTRIES]
@@ -131,23 +127,16 @@ class BlockWriter:
             yield from draft.flush()
         return addresses
 
-    def _blank(self) -> tuple[Block, Documents]:
-        return Block.empty(self._root.page_records, self._code_bytes), [None] * SLOTS
-
     def _load(self, numbers: Iterable[int]) -> Steps[None]:
-        entries = {number: self._entries[number] for number in numbers if number not in self._open}
-        addresses = [page for entry in entries.values() for page in (entry.codes, entry.metadata) if page]
-        pages = dict(
-            zip(addresses, (yield from self._draft.snapshot.index_plaintexts(addresses)), strict=True)
+        closed = [number for number in numbers if number not in self._open]
+        pages = yield from self._draft.snapshot.index_plaintexts([self._entries[n].codes for n in closed])
+        self._open.update(
+            zip(closed, (Block.decode(page, self._root.page_records) for page in pages), strict=True)
         )
-        for number, entry in entries.items():
-            block = Block.decode(pages[entry.codes], self._root.page_records)
-            bare: Documents = [b"" if used else None for used in block.used.ravel().tolist()]
-            self._open[number] = block, decode_documents(pages[entry.metadata]) if entry.metadata else bare
 
-    def _write_block(self, number: int, block: Block, metadata: Documents) -> None:
+    def _write_block(self, number: int, block: Block) -> None:
         draft, old, codes = self._draft, self._entries[number], block.encode()
-        draft.retire(filter(None, (old.codes, old.metadata)))
+        draft.retire(filter(None, [old.codes]))
         self._changed.add(number)
         self._entries[number] = Entry(
             old.cell,
@@ -155,5 +144,4 @@ class BlockWriter:
             len(block.pages),
             # Its length follows only the number of records, so it can be padded finely.
             draft.put(Kind.INDEX, codes, padme(len(codes) + PAGE_OVERHEAD)) if block.used.any() else b"",
-            draft.put(Kind.INDEX, msgspec.msgpack.encode(metadata)) if any(metadata) else b"",
         )

@@ -1,0 +1,224 @@
+"""A long write: a fold, a bulk change, `compact` or `rotate`. It builds once, beside the small writes.
+
+It announces itself in the manifest. Others then go on appending to the log and leave the indexes alone, so
+its snapshot stays readable. At the end it carries their entries over, and takes effect at its commit. It
+commits only on a head with the indexes that it began on, so a wrong clock can waste work but lose no record.
+"""
+
+import contextvars
+import os
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from veilsearch.client.engines.base import Engine
+from veilsearch.client.engines.changes import Change
+from veilsearch.client.engines.paged.reader import PagedReader
+from veilsearch.client.engines.paged.writer import PagedWriter, addresses_of
+from veilsearch.client.errors import VeilsearchError
+from veilsearch.client.store import log as logs
+from veilsearch.client.store import state as states
+from veilsearch.client.store.locations import NO_PAYLOAD, Locations
+from veilsearch.client.store.log import Log
+from veilsearch.client.store.records import Stored
+from veilsearch.client.store.slot import HeadChanged, TrustedHead, contended
+from veilsearch.client.store.snapshot import Progress
+from veilsearch.client.store.state import Announcement, LogRoot, State
+from veilsearch.client.store.view import Transaction, View
+from veilsearch.client.transport.base import Unanswered
+from veilsearch.client.transport.meter import Meter
+from veilsearch.v1.limits import LEASE_BYTES
+from veilsearch.v1.manifest_pb2 import Manifest
+
+WAITING_POLL_S = 0.05
+FIRST_PAUSE_S, COMMIT_ATTEMPTS = 1.0, 8  # the pause doubles with each
+
+
+class Displaced(Exception):
+    """Another long write has this one's place, so this one has stored nothing and must begin again."""
+
+
+class LongWrite:
+    """One attempt, as a context: entering announces it, and leaving without `commit` withdraws it.
+
+    `change` is the caller's, if there is one. A write that `yields` is displaced where another would wait.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        lease: bytes,
+        progress: Progress,
+        change: Change[Any] | None,
+        *,
+        yields: bool = False,
+    ) -> None:
+        self._engine, self._slot, self._meter = engine, engine.slot, Meter()
+        self._lease, self._progress, self._change, self._yields = lease, progress, change, yields
+        self._amending = threading.Lock()
+        self._ended, self._displaced, self._committed = threading.Event(), False, False
+        self._located: dict[str, int | None] = {}  # in the new indexes, for the ids of later entries
+
+    def __enter__(self) -> "LongWrite":
+        head, token = self._engine.head(self._meter), os.urandom(LEASE_BYTES)
+        while True:
+            if (other := head.state.announced) and other.live and (self._yields or not other.yields):
+                if self._yields:
+                    raise Displaced
+                self._progress("waiting for another long write", 0, 1)
+                time.sleep(WAITING_POLL_S)
+                head = self._engine.head(self._meter, refresh=True)
+                continue
+            self.transaction = Transaction(
+                self._slot, head, self._engine.metric, self._meter, self._lease, self._report
+            )
+            self.reader = PagedReader(self.transaction)
+            if self._change:
+                self._change.prepare(self.transaction, self.reader)
+            self._began = head.state
+            with suppress(HeadChanged):
+                # The ids that the change takes from the counter are reserved with the announcement.
+                self._commit_state(
+                    head, token, next_id=self.transaction.state.next_id, announced=self._announcement()
+                )
+                break
+            head = self._engine.head(self._meter)
+        threading.Thread(target=self._renew, name="veilsearch-renew", daemon=True).start()
+        if other and not other.live:
+            with suppress(VeilsearchError):
+                self._slot.abandon(other.lease)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._ended.set()
+        if not self._committed and not isinstance(error, Unanswered):
+            with suppress(VeilsearchError, Displaced):
+                contextvars.Context().run(self._amend, None)  # even if the call was cancelled
+
+    def commit(self, writer: PagedWriter, touched: set[str]) -> int:
+        """Commit the indexes that `writer` has drafted, from a change that took out the `touched` records.
+
+        Return how many the change takes out as of the commit.
+        """
+        transaction, draft = self.transaction, self.transaction.draft
+        draft.added += addresses_of(self._change.uploaded if self._change else ())
+        added, retired, log = len(draft.added), len(draft.retired), transaction.state.log
+        for attempt in range(COMMIT_ATTEMPTS):
+            with self._amending:
+                head = self._engine.head(self._meter)
+                if attempt or head.state.log != self._began.log:
+                    head = self._paused(writer, FIRST_PAUSE_S * 2 ** max(attempt - 1, 0))
+                later, carried, went = self._carried(head, writer)
+                del draft.added[added:], draft.retired[retired:]
+                self._finish(head.state, log, later, carried, writer)
+                with suppress(HeadChanged):
+                    transaction.commit(head.version)
+                    self._committed = True
+                    return len(touched.difference(later.changes)) + went
+        raise contended()
+
+    def _paused(self, writer: PagedWriter, pause_s: float) -> TrustedHead:
+        """Do the slow part of the carrying while others still write, then ask them to wait, for the rest."""
+        self._amending.release()  # the announcement must be renewed meanwhile
+        try:
+            self.transaction.stage()
+            self._carried(self._engine.head(self._meter, refresh=True), writer)
+        finally:
+            self._amending.acquire()
+        return self._amended(self._announcement(pause_s))
+
+    def _carried(self, head: TrustedHead, writer: PagedWriter) -> tuple[Log, Log, int]:
+        """The entries since the snapshot, what they come to over the new indexes, and how many records go."""
+        self._check_ours(head.state)
+        view = View(self._slot, head, self._engine.metric, self._meter, fresh=True)
+        later = view.run(logs.load(view.snapshot, head.state.log, skip=logs.entry_count(self._began.log)))
+        changes, records, went = dict[str, Stored | None](later.changes), later.records, 0
+        if self._change and changes:  # it takes effect after them
+            old, new = self._change.apply(records, changes.keys())
+            changes |= dict.fromkeys(old.ids) | {stored.id: stored for stored in new.rows()}
+            went = len(old)
+        if writer.rotation:
+            writer.rotation.copy(records.references())
+            changes |= {stored.id: stored for stored in writer.rotation.moved(records).rows()}
+        unknown = changes.keys() - self._located.keys()
+        self._located |= dict.fromkeys(unknown) | self.reader.indexes.locations(unknown)
+        shadowed: Locations = {id: at for id in changes if (at := self._located[id]) is not None}
+        return later, Log(changes, shadowed, frozenset() if writer.rotation else later.references), went
+
+    def _finish(self, newest: State, log: LogRoot, later: Log, carried: Log, writer: PagedWriter) -> None:
+        """Complete the draft for a commit on the newest head."""
+        state, draft = self.transaction.state, self.transaction.draft
+        state.next_id, state.announced, state.log = newest.next_id, None, log
+        if carried.changes:
+            logs.append(draft, carried)
+            with_payloads = any(not at & NO_PAYLOAD for at in carried.shadowed.values())
+            frees_payloads = with_payloads or not carried.references <= carried.records.references()
+            state.log = replace(
+                state.log,
+                growth=carried.growth,
+                supersedes=bool(carried.shadowed),
+                frees_payloads=frees_payloads,
+            )
+        if writer.rotation:
+            draft.added += addresses_of(carried.records.references() - writer.copied)
+            draft.retire(addresses_of(writer.dead | later.references))
+        else:
+            draft.retire(addresses_of(writer.dead - later.references))  # the next fold sees to those
+        if not draft.rebuilt:
+            draft.retire([*later.addresses, *newest.log.lists[len(self._began.log.lists) :]])
+
+    def _announcement(self, pause_s: float = 0.0) -> Announcement:
+        return Announcement(self._lease, time.time() + states.ANNOUNCED_S, self._yields, pause_s)
+
+    def _check_ours(self, state: State) -> None:
+        shape = self.transaction.state.shape
+        if (
+            not state.announced
+            or state.announced.lease != self._lease
+            or state.log.id != self._began.log.id
+            or state.shape not in (self._began.shape, shape)
+        ):
+            raise Displaced
+
+    def _renew(self) -> None:
+        while not self._ended.wait(states.ANNOUNCED_S / 4):
+            try:
+                with self._amending:
+                    if not self._committed and not self._ended.is_set():
+                        self._amended(self._announcement())
+            except Displaced:
+                self._displaced = True
+                return
+            except VeilsearchError:
+                continue  # the write itself will meet the fault, and report it
+
+    def _report(self, stage: str, done: int, total: int) -> None:
+        if self._displaced:
+            raise Displaced
+        self._progress(stage, done, total)
+
+    def _amend(self, announced: Announcement | None) -> None:
+        with self._amending:
+            self._amended(announced)
+
+    def _amended(self, announced: Announcement | None) -> TrustedHead:
+        """Replace this write's announcement, whatever else is being committed, and return the head."""
+        token, give_up = os.urandom(LEASE_BYTES), time.monotonic() + self._slot.driver.timeout_s
+        while time.monotonic() < give_up:
+            head = self._engine.head(self._meter)
+            if not head.state.announced or head.state.announced.lease != self._lease:
+                raise Displaced
+            with suppress(HeadChanged):
+                self._commit_state(head, token, announced=announced)
+                return self._engine.head(self._meter)
+        raise contended()
+
+    def _commit_state(self, head: TrustedHead, token: bytes, **changes: Any) -> None:
+        """Under a lease of its own, since a commit ends the one that it is made under."""
+        assert head.contents
+        manifest = Manifest(write_id=token)
+        head.contents.epoch.seal_state(manifest, replace(head.state, **changes))
+        self._slot.commit(head.version, manifest, self._meter, retries=True)
