@@ -65,14 +65,48 @@ def serving(command: list[Any], connect: Callable[[], Any], **options: Any) -> I
             server.send_signal(signal.SIGINT)
 
 
-def chroma(metric: str, records: np.ndarray, queries: np.ndarray, scratch: str) -> dict[str, Any]:
+def chroma_server(scratch: str) -> Any:
     os.environ["ANONYMIZED_TELEMETRY"] = "False"
     import chromadb
 
-    def server() -> Any:
-        port, program = free_port(), Path(sys.executable).with_name("chroma")
-        command = [program, "run", "--host", "127.0.0.1", "--port", str(port), "--path", scratch]
-        return serving(command, lambda: chromadb.HttpClient("127.0.0.1", port))
+    port, program = free_port(), Path(sys.executable).with_name("chroma")
+    command = [program, "run", "--host", "127.0.0.1", "--port", str(port), "--path", scratch]
+    return serving(command, lambda: chromadb.HttpClient("127.0.0.1", port))
+
+
+def chroma_upserts(metric: str, records: np.ndarray, rows: np.ndarray, scratch: str) -> dict[str, Any]:
+    """For in_use.py, with metadata like that of its records."""
+    rng = np.random.default_rng(0)
+
+    def upsert(ids: list[str], part: np.ndarray) -> float:
+        texts = [rng.integers(97, 123, 3000, np.uint8).tobytes().decode() for _ in ids]
+        fields = [
+            {"document": f"document-{id}", "chunk": n % 5, "site": n % 7, "text": texts[n]}
+            for n, id in enumerate(ids)
+        ]
+        return timed(lambda: collection.upsert(ids, part, fields))[1]
+
+    with chroma_server(scratch) as client:
+        settings = {"hnsw": {"space": metric}}
+        collection = client.create_collection("records", configuration=settings, embedding_function=None)
+        for start in range(0, len(records), 2000):
+            part = records[start : start + 2000]
+            upsert([f"r{n}" for n in range(start, start + len(part))], part)
+        result = {}
+        for case, ids in {
+            "new records": [f"new{n}" for n in range(len(rows))],
+            "replaced records": [f"r{n}" for n in rng.choice(len(records), len(rows))],
+        }.items():
+            times = [upsert([id], row[None]) for id, row in zip(ids, rows, strict=True)]
+            result[case] = {
+                "median_ms": 1e3 * float(np.median(times)),
+                "mean_ms": 1e3 * float(np.mean(times)),
+            }
+    return result
+
+
+def chroma(metric: str, records: np.ndarray, queries: np.ndarray, scratch: str) -> dict[str, Any]:
+    server = partial(chroma_server, scratch)
 
     def load() -> None:
         step = client.get_max_batch_size()
@@ -188,6 +222,8 @@ def main(peer: str, metric: str, folder: str, postgres: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         if peer == "Chroma":
             result = chroma(metric, *arrays, scratch)
+        elif peer == "Chroma upserts":
+            result = chroma_upserts(metric, *arrays, scratch)
         else:
             result = pgvector(metric, *arrays, scratch, Path(postgres).absolute(), peer.startswith("alloy"))
     json.dump(result, sys.stdout)
