@@ -8,6 +8,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import numpy as np
 import pytest
 
+from testkit import backends
 from veilsearch.client import Client, Key
 from veilsearch.services import Services
 from veilsearch.simulator import Link, Proxy
@@ -48,6 +49,14 @@ def services(tmp_path_factory):
     """Real service processes. Each test has its own key, so none sees another's collections."""
     with Services(tmp_path_factory.mktemp("services")) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def running_backends():
+    """PostgreSQL and S3, which are slow to start. Each test makes its own database and prefix in them."""
+    backends.require()
+    with backends.postgres() as postgres, backends.seaweedfs() as s3:
+        yield postgres, s3
 
 
 @pytest.fixture

@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from testkit import backends
 from testkit.manual import BENCHMARK, PAGES, STUDY, blocks, lines, localised, run, serving
 from veilsearch.client import Client, Key
 from veilsearch.services.launcher import free_ports
@@ -29,13 +28,6 @@ PHOTOS = [f"photos/{n}.jpg" for n in range(24)]
 def plain_shell(name):
     elsewhere = (STUDY, BENCHMARK, INSTALL) if name == "README.md" else (STUDY, BENCHMARK)
     return "\n".join(line for line in lines(name) if not line.startswith(elsewhere))
-
-
-@pytest.fixture
-def s3():
-    backends.require()
-    with backends.seaweedfs() as running:
-        yield running
 
 
 @pytest.fixture
@@ -132,10 +124,11 @@ def test_proxy(tmp_path, services, key):
     assert 0 < up < up + down == total
 
 
-def test_backup_restore_and_serving_from_postgresql_and_s3(tmp_path, key, s3):
+def test_backup_restore_and_serving_from_postgresql_and_s3(tmp_path, key, running_backends):
+    postgres, s3 = running_backends
     [serve], (back_up, restore) = blocks("storage.md"), blocks("backups.md")
     key.save(tmp_path / "owner.key")
-    with Client(tmp_path / "data", key) as client, backends.postgres() as postgres:
+    with Client(tmp_path / "data", key) as client:
         words = stored_words(client)
         label = run(back_up, tmp_path).splitlines()[-1].split()[0]
         words.upsert(["b"], ["mitten"])

@@ -1,6 +1,7 @@
 """The services behind one TLS port of nginx."""
 
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -126,10 +127,17 @@ def test_a_commit_that_nginx_resets_is_repeated_or_in_doubt(nginx, through, key,
 
         def with_replies_held(requests):
             *parts, commit = requests
+            [watch], sender, replied = transport._index._watches, threading.get_ident(), threading.Event()
+            progress = watch.progress
+
+            def noting_replies():
+                progress()
+                if threading.get_ident() != sender:
+                    replied.set()
+
+            watch.progress = noting_replies
             yield from [WriteRequest(slot=commit.slot), *parts]
-            [watch] = transport._index._watches
-            sent_at = watch.heard_at
-            eventually(lambda: watch.heard_at > sent_at)
+            eventually(replied.is_set)
             behind.stall(up=False)
             yield commit
 

@@ -121,13 +121,6 @@ class Writer:
         return Writer(storage, self.slot)
 
 
-@pytest.fixture(scope="session")
-def running_backends():
-    backends.require()
-    with backends.postgres() as postgres, backends.seaweedfs() as s3:
-        yield postgres, s3
-
-
 @pytest.fixture
 def new_site(request, tmp_path_factory, monkeypatch):
     def new(kind):

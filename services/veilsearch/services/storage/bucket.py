@@ -60,7 +60,7 @@ def _meaning(error: Exception) -> CannotStore:
         return CannotStore(f"the object store refused the keys ({said}); check them and their rights")
     if status in BUSY_STATUSES or code in BUSY_CODES:
         kind = Unreachable if status in BUSY_STATUSES else _Passing
-        return kind(f"the object store is busy or down ({said}); check that it is well")
+        return kind(f"the object store is busy or down ({said}); check it and its disk")
     if said:
         return CannotStore(f"the object store failed ({said}); check it and its disk")
     return Unreachable("the object store did not answer; check that it is running, and its URL")
