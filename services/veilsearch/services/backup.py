@@ -220,7 +220,8 @@ def _described(head: bytes, offset: int, end: int) -> Saved:
         manifest = chain.open_manifest(signed, Manifest.FromString(signed.manifest).slot[:OWNER_BYTES])
     except (DecodeError, InvalidSignature):
         raise Unsigned("a manifest is not signed by its owner; use an earlier backup") from None
-    require_format(manifest.format)
+    if manifest.format not in chain.MANIFEST_FORMATS:
+        require_format(manifest.format, chain.MANIFEST_FORMATS[-1])
     return Saved(manifest.slot, chain.version_of(signed, manifest), manifest.dropped, offset, end - offset)
 
 
