@@ -24,6 +24,11 @@ class IndexServiceStub(object):
                 request_serializer=veilsearch_dot_v1_dot_index__pb2.WriteRequest.SerializeToString,
                 response_deserializer=veilsearch_dot_v1_dot_index__pb2.WriteReply.FromString,
                 )
+        self.Append = channel.stream_stream(
+                '/veilsearch.v1.IndexService/Append',
+                request_serializer=veilsearch_dot_v1_dot_index__pb2.WriteRequest.SerializeToString,
+                response_deserializer=veilsearch_dot_v1_dot_index__pb2.WriteReply.FromString,
+                )
         self.List = channel.stream_stream(
                 '/veilsearch.v1.IndexService/List',
                 request_serializer=veilsearch_dot_v1_dot_index__pb2.ListRequest.SerializeToString,
@@ -55,6 +60,13 @@ class IndexServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Append(self, request_iterator, context):
+        """Commits that each fit one request, on a long-lived stream, which spares them the cost of a call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def List(self, request_iterator, context):
         """An owner's collections. The service speaks first, with a challenge that the owner signs.
         """
@@ -80,6 +92,11 @@ def add_IndexServiceServicer_to_server(servicer, server):
             ),
             'Write': grpc.stream_stream_rpc_method_handler(
                     servicer.Write,
+                    request_deserializer=veilsearch_dot_v1_dot_index__pb2.WriteRequest.FromString,
+                    response_serializer=veilsearch_dot_v1_dot_index__pb2.WriteReply.SerializeToString,
+            ),
+            'Append': grpc.stream_stream_rpc_method_handler(
+                    servicer.Append,
                     request_deserializer=veilsearch_dot_v1_dot_index__pb2.WriteRequest.FromString,
                     response_serializer=veilsearch_dot_v1_dot_index__pb2.WriteReply.SerializeToString,
             ),
@@ -132,6 +149,23 @@ class IndexService(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.stream_stream(request_iterator, target, '/veilsearch.v1.IndexService/Write',
+            veilsearch_dot_v1_dot_index__pb2.WriteRequest.SerializeToString,
+            veilsearch_dot_v1_dot_index__pb2.WriteReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Append(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/veilsearch.v1.IndexService/Append',
             veilsearch_dot_v1_dot_index__pb2.WriteRequest.SerializeToString,
             veilsearch_dot_v1_dot_index__pb2.WriteReply.FromString,
             options, channel_credentials,

@@ -39,6 +39,8 @@ class IndexServiceStub:
     """Upload pages under a lease and, if the last request holds a manifest, commit by compare-and-swap.
     Repeating a call is harmless.
     """
+    Append: _grpc.StreamStreamMultiCallable[_index_pb2.WriteRequest, _index_pb2.WriteReply]
+    """Commits that each fit one request, on a long-lived stream, which spares them the cost of a call."""
     List: _grpc.StreamStreamMultiCallable[_index_pb2.ListRequest, _index_pb2.ListReply]
     """An owner's collections. The service speaks first, with a challenge that the owner signs."""
     Drop: _grpc.StreamStreamMultiCallable[_index_pb2.DropRequest, _index_pb2.DropReply]
@@ -57,6 +59,8 @@ class IndexServiceAsyncStub(IndexServiceStub):
     """Upload pages under a lease and, if the last request holds a manifest, commit by compare-and-swap.
     Repeating a call is harmless.
     """
+    Append: _aio.StreamStreamMultiCallable[_index_pb2.WriteRequest, _index_pb2.WriteReply]  # type: ignore[assignment]
+    """Commits that each fit one request, on a long-lived stream, which spares them the cost of a call."""
     List: _aio.StreamStreamMultiCallable[_index_pb2.ListRequest, _index_pb2.ListReply]  # type: ignore[assignment]
     """An owner's collections. The service speaks first, with a challenge that the owner signs."""
     Drop: _aio.StreamStreamMultiCallable[_index_pb2.DropRequest, _index_pb2.DropReply]  # type: ignore[assignment]
@@ -84,6 +88,14 @@ class IndexServiceServicer(metaclass=_abc_1.ABCMeta):
         """Upload pages under a lease and, if the last request holds a manifest, commit by compare-and-swap.
         Repeating a call is harmless.
         """
+
+    @_abc_1.abstractmethod
+    def Append(
+        self,
+        request_iterator: _MaybeAsyncIterator[_index_pb2.WriteRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_index_pb2.WriteReply], _abc.AsyncIterator[_index_pb2.WriteReply]]:
+        """Commits that each fit one request, on a long-lived stream, which spares them the cost of a call."""
 
     @_abc_1.abstractmethod
     def List(

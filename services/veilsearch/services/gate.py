@@ -90,7 +90,7 @@ class Gate(grpc.aio.ServerInterceptor):
     async def _requests(self, method: str, handler: Any, context: Context, call: Call) -> AsyncIterator[Any]:
         received = monitoring.RECEIVED_BYTES.labels(method)
         seconds = monitoring.REQUEST_SECONDS.labels(method)
-        rests = method == "Read"
+        rests = method in ("Read", "Append")
         while isinstance(body := await (call.wait_idle(context.read()) if rests else context.read()), bytes):
             started = time.perf_counter()
             call.hold_request(REQUEST_COPIES * len(body))

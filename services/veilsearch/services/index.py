@@ -3,6 +3,7 @@
 import os
 from collections.abc import Generator
 from contextlib import suppress
+from dataclasses import replace
 
 from cryptography.exceptions import InvalidSignature
 from google.protobuf.message import DecodeError
@@ -87,29 +88,22 @@ class Write:
             self._permits.require(slot, commit.manifest.write_id, request.permit)
             if commit.manifest.dropped:
                 raise BadRequest("a tombstone is committed with Drop")
-            stored, after = (
-                self._storage.head(slot) if request.retries else None,
-                commit.manifest.sequence - 1,
-            )
-            if stored and stored.version.sequence > after:  # it has lost, so its pages would be garbage
-                return self._reply(commit, stored)
         if pages := list(request.pages):
             if max(map(len, pages)) > limits.MAX_PAGE_BYTES:
                 raise BadRequest(f"a page is larger than {limits.MAX_PAGE_BYTES} bytes")
             self._permits.require(slot, request.lease, request.permit)
-            self._storage.stage(slot, request.lease, pages)
+            if commit and request.retries and request.lease == commit.manifest.write_id:
+                commit = replace(commit, pages=pages)  # if it loses, they are of no use
+            else:
+                self._storage.stage(slot, request.lease, pages)
         if commit is None:
             return None
-        self._storage.commit(commit)
+        stored = self._storage.commit(commit)
         if commit.manifest.rebuilt:
             tables.cache.forget(slot)
-        return self._reply(commit, self._storage.head(slot))
-
-    def _reply(self, commit: Commit, stored: StoredHead | None) -> Head:
-        manifest = commit.manifest
-        head = _head(
-            self._storage, manifest.slot, stored, manifest.sequence - 1, catching_up=stored != commit.head
-        )
+        if stored == commit.head:
+            return Head(signed=request.commit, links=[commit.link])
+        head = _head(self._storage, slot, stored, commit.manifest.sequence - 1, catching_up=True)
         self.lost = head.links[:1] != [commit.link]
         return head
 

@@ -1,9 +1,10 @@
 """The gRPC faces of IndexService and BlobStore: they move messages, and keep slow work off the event loop."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import aclosing
+from itertools import count, repeat
 from typing import Any
 
 from grpc.aio import ServicerContext
@@ -54,11 +55,22 @@ class IndexServicer(IndexServiceServicer):
                 yield reply
             replies.close()
 
-    async def Write(
+    def Write(
         self, requests: AsyncIterator[WriteRequest], context: ServicerContext[Any, Any]
     ) -> AsyncIterator[WriteReply]:
-        write = index.Write(self._storage, current_call.get().hold)
+        return self._writes(requests, repeat(index.Write(self._storage, current_call.get().hold)))
+
+    def Append(
+        self, requests: AsyncIterator[WriteRequest], context: ServicerContext[Any, Any]
+    ) -> AsyncIterator[WriteReply]:
+        return self._writes(requests, (index.Write(self._storage, current_call.get().hold) for _ in count()))
+
+    async def _writes(
+        self, requests: AsyncIterator[WriteRequest], writes: Iterator[index.Write]
+    ) -> AsyncIterator[WriteReply]:
+        """Give each request to the next of `writes`."""
         async for request in requests:
+            write = next(writes)
             if turn := self._turns.at(request.slot) if request.retries else None:
                 await turn.take(request.lease)
             try:

@@ -19,7 +19,7 @@ from veilsearch.client.metrics.forms import Batch, Form, Label, spans
 TYPES = list(map(np.dtype, ["?", "u1", "i1", "<u2", "<i2", "<u4", "<i4", "<u8", "<i8", "<f2", "<f4", "<f8"]))
 BOOL, INTEGERS, FLOATS = TYPES[0], TYPES[1:9], TYPES[9:]
 HEADER_BYTES = 3
-MAX_DECIMALS = 6
+POWERS = 10.0 ** np.arange(7)  # of the decimal places that are tried
 VALUES_PER_CHECK = 1 << 20  # so that a memory-mapped file is checked without being loaded whole
 
 
@@ -134,8 +134,9 @@ def _encode(batch: Batch) -> tuple[Batch, int]:
         return _smallest_integers(batch), 0
     head = batch[:1, :64]  # most candidates fail here, which spares a pass over the batch
     best, places = batch, 0
-    for decimals in range(MAX_DECIMALS + 1):
-        if _scaled(head, decimals) is not None and (whole := _scaled(batch, decimals)) is not None:
+    for decimals in np.flatnonzero(_scaled(head, POWERS[:, None])[1].all(axis=1)).tolist():
+        whole, fits = _scaled(batch, POWERS[decimals])
+        if fits.all():
             if (integers := _smallest_integers(whole)).itemsize < best.itemsize:
                 best, places = integers, decimals
             break
@@ -148,11 +149,10 @@ def _encode(batch: Batch) -> tuple[Batch, int]:
     return best, places
 
 
-def _scaled(batch: Batch, decimals: int) -> Batch | None:
-    """The values times a power of ten, if they are then whole and dividing gives them back."""
-    whole = np.rint(batch.astype(float) * 10.0**decimals)
-    fits = np.abs(whole).max() < 2**31 and ((whole / 10.0**decimals).astype(batch.dtype) == batch).all()
-    return whole if fits else None
+def _scaled(batch: Batch, power: Any) -> tuple[Batch, Batch]:
+    """The values times a power of ten and rounded, and for which of them dividing gives the value back."""
+    whole = np.rint(batch.astype(float) * power)
+    return whole, (np.abs(whole) < 2**31) & ((whole / power).astype(batch.dtype) == batch)
 
 
 def _smallest_integers(whole: Batch) -> Batch:

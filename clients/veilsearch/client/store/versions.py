@@ -7,14 +7,13 @@ up at another address is held to what was seen at the old one, and `accept` give
 
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 from uuid import uuid4
 
 import msgspec
-from filelock import FileLock
 
 from veilsearch.client.crypto import sealing
 from veilsearch.client.crypto.keys import Key
@@ -46,6 +45,7 @@ class Versions:
     def __init__(self, folder: Path, replicas: Sequence[str], key: Key) -> None:
         self._folder, self._owner, self._histories = folder, key.owner, folder / "histories"
         self._places = [folder / sha256(key.owner + os.fsencode(name)).hexdigest()[:32] for name in replicas]
+        self._lock = folder / ".lock"
         self._names = None if key.reader_of else PageCipher(key.secrets(b"state folder").search, b"")
 
     def place(self, slot: bytes) -> str:
@@ -62,15 +62,14 @@ class Versions:
         return self._names.open(Kind.STATE, sealed).decode() if self._names and sealed else None
 
     def recall(self, slot: bytes) -> History:
-        with self._errors():
-            found = [self._pointed_to(file, slot) for file in self._pointers(slot)]
-        return max(found, key=lambda history: history.version)
+        with self._locked():
+            return _newest(self._pointed_to(file, slot) for file in self._pointers(slot))
 
     def elsewhere(self, slot: bytes, collection_id: bytes) -> History | None:
         """The history in which this collection was last seen, if it is new to this location."""
         if not collection_id or collection_id in self.recall(slot).epochs:
             return None
-        with self._errors():
+        with self._locked():
             files = (self._histories / chain.label_of(slot)).glob("[0-9a-f]*")
             for file in sorted(files, key=lambda file: file.stat().st_mtime_ns, reverse=True):
                 with suppress(msgspec.DecodeError):  # its own location reports it
@@ -85,16 +84,22 @@ class Versions:
     def remember(self, slot: bytes, name: str, manifest: Manifest, version: Version) -> None:
         """Move the slot's history forward, and never back: another process may have seen more."""
         with self._locked():
-            known = self.recall(slot)
+            pointed_to = [self._pointed_to(file, slot) for file in self._pointers(slot)]
+            known = _newest(pointed_to)
             if known.version.sequence == version.sequence and known.version != version:
                 raise _refused("the server has shown this machine two histories of {}", name)
             newest = known.then(manifest, version) if known.version <= version else known
-            self._store(slot, name, newest, unless=known)
+            # A history without epochs is not on the disk yet, or has only ever had a tombstone.
+            if newest != known or not known.epochs or (self._names and not known.sealed_name):
+                self._store(slot, name, newest)
+            if not known.epochs or any(history.file != known.file for history in pointed_to):
+                self._point(slot, newest)
 
     def start_again(self, slot: bytes, name: str, history: History) -> None:
         """Give this location a history of its own. Other locations keep the one that they had."""
         with self._locked():
-            self._store(slot, name, msgspec.structs.replace(history, file=uuid4().hex))
+            self._store(slot, name, history := msgspec.structs.replace(history, file=uuid4().hex))
+            self._point(slot, history)
 
     def mark_restored(self, generation: bytes) -> None:
         """Note, before going back to a version, that the server has seen its generation used further."""
@@ -112,15 +117,13 @@ class Versions:
             for file in self._pointers(slot):
                 file.unlink(missing_ok=True)
 
-    def _store(self, slot: bytes, name: str, history: History, unless: History | None = None) -> None:
+    def _store(self, slot: bytes, name: str, history: History) -> None:
         if self._names and not history.sealed_name:
             sealed = self._names.seal(Kind.STATE, name.encode(), os.urandom(sealing.SALT_BYTES))
             history = msgspec.structs.replace(history, sealed_name=sealed)
-        file = self._histories / chain.label_of(slot) / history.file
-        if history != unless or not file.exists():
-            disk.make_folder(file.parent)
-            disk.replace(file, msgspec.msgpack.encode(history))
-        self._point(slot, history)
+        disk.update(
+            self._histories.joinpath(chain.label_of(slot), history.file), msgspec.msgpack.encode(history)
+        )
 
     def _point(self, slot: bytes, history: History) -> None:
         for file in self._pointers(slot):
@@ -135,20 +138,18 @@ class Versions:
         if not pointer.exists():
             return History(uuid4().hex)
         try:
-            words = pointer.read_text().split()
+            words = pointer.read_bytes().decode().split()
             if len(words) == 2:  # the first release kept the version itself here
                 return History(uuid4().hex, Version(int(words[0]), bytes.fromhex(words[1])))
             [file] = words
-            return _read(self._histories / chain.label_of(slot) / file)
+            return _read(self._histories.joinpath(chain.label_of(slot), file))
         except (ValueError, msgspec.DecodeError, FileNotFoundError):
             raise IntegrityError(f"{pointer} is damaged; `veilsearch accept NAME` resets it") from None
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        with self._errors():
-            disk.make_folder(self._folder)
-            with FileLock(self._folder / ".lock"):
-                yield
+        with self._errors(), disk.locked(self._lock):
+            yield
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -159,6 +160,10 @@ class Versions:
                 f"cannot use the state folder {self._folder.parent}: {error.strerror};"
                 " choose another with VEILSEARCH_STATE_DIR"
             ) from None
+
+
+def _newest(histories: Iterable[History]) -> History:
+    return max(histories, key=lambda history: history.version)
 
 
 def _read(file: Path) -> History:

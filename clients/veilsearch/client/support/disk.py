@@ -1,8 +1,15 @@
 """Small files that must be whole, and on the disk, once they are written."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import mkstemp
+
+from filelock import lock_descriptor, unlock_descriptor
+
+SECTOR_BYTES = 512
+LOCK_POLL_S = 0.0005
 
 
 def create(path: Path, content: bytes) -> None:
@@ -19,6 +26,36 @@ def replace(path: Path, content: bytes) -> None:
     _fill(descriptor, Path(scratch), content)
     Path(scratch).replace(path)
     _sync_names(path.parent)
+
+
+def update(path: Path, content: bytes) -> None:
+    """Like `replace`, but in place if only the file's first sector changes, since disks write one whole.
+
+    Readers must hold the lock that the writer does.
+    """
+    with suppress(FileNotFoundError), path.open("r+b", buffering=0) as file:
+        if len(old := file.read()) == len(content) and old[SECTOR_BYTES:] == content[SECTOR_BYTES:]:
+            file.seek(0)
+            file.write(content)
+            getattr(os, "fdatasync", os.fsync)(file.fileno())
+            return
+    make_folder(path.parent)
+    replace(path, content)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep out every other thread and process that asks for this file."""
+    make_folder(path.parent)
+    descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)
+    try:
+        lock_descriptor(descriptor, poll_interval=LOCK_POLL_S)
+        try:
+            yield
+        finally:
+            unlock_descriptor(descriptor)  # closing is not enough if a fork has copied the descriptor
+    finally:
+        os.close(descriptor)
 
 
 def make_folder(folder: Path) -> None:

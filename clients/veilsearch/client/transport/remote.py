@@ -3,14 +3,17 @@
 import os
 import re
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from itertools import chain
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import grpc
+from google.protobuf.message import Message
 
 from veilsearch.client.errors import IntegrityError, InvalidInput
 from veilsearch.client.transport.channel import ActiveCall, Channel, tls
@@ -66,30 +69,26 @@ class RemoteTransport:
             Channel(place.addresses(service), credentials, timeout_s, reached)
             for service in ("index", "blobs", "lp")
         )
-        self._idle: deque[_Stream] = deque()
+        self._idle: dict[str, deque[_Stream]] = {"Read": deque(), "Append": deque()}
 
     def read(self, requests: Sequence[ReadRequest]) -> list[ReadReply]:
         """A round has a stream to itself, so a long reply delays no other, and giving up closes only that."""
-        size = sum(PREFIX_BYTES + request.ByteSize() for request in requests)
-        with self._index.call() as watch:
-            stream = self._read_stream(watch.channel, size)
-            stream.sent_bytes += size
-            try:
-                for request in requests:
-                    stream.outbox.put(request)
-                replies = [reply for request in requests for reply in _replies(stream, request, watch)]
-            except BaseException:
-                stream.close()
-                raise
-        if len(self._idle) < IDLE_STREAMS and stream.sent_bytes < STREAM_BYTES:
-            self._idle.append(stream)
-        else:
-            stream.close()
-        return replies
+        with self._reused("Read", requests) as (stream, watch):
+            return [reply for request in requests for reply in _replies(stream, request, watch)]
 
     def write(self, requests: Iterable[WriteRequest]) -> Head | None:
+        requests = iter(requests)
+        if (first := next(requests)).retries and first.HasField(
+            "commit"
+        ):  # the last request, so the only one
+            with self._reused("Append", [first]) as (stream, watch):
+                give_up = time.monotonic() + LONGEST_CALL_S
+                while not (reply := next(stream.replies)).HasField("head"):
+                    if time.monotonic() < give_up:
+                        watch.progress()
+                return cast(Head, reply.head)
         head = None
-        with self._index.call() as watch, _feeding(requests, watch) as feed:
+        with self._index.call() as watch, _feeding(chain([first], requests), watch) as feed:
             write = IndexServiceStub(watch.channel).Write
             for reply in write(feed, metadata=self._metadata, timeout=LONGEST_CALL_S):
                 watch.progress()
@@ -129,8 +128,9 @@ class RemoteTransport:
         return replies
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        for idle in self._idle.values():
+            while idle:
+                idle.pop().close()
         self._index.close()
         self._blobs.close()
         self._solver.close()
@@ -148,18 +148,42 @@ class RemoteTransport:
                         replies.append(reply)
             return replies
 
-    def _read_stream(self, channel: grpc.Channel, size: int) -> _Stream:
-        """An idle stream with room for that many bytes of requests, or else a new one."""
-        with suppress(IndexError):
-            while size <= STREAM_BYTES:
-                stream = self._idle.pop()
-                has_room = stream.sent_bytes + size <= STREAM_BYTES
-                if has_room and stream.channel is channel and not stream.replies.done():
-                    return stream
+    @contextmanager
+    def _reused(self, method: str, requests: Sequence[Message]) -> Iterator[tuple[_Stream, ActiveCall]]:
+        """Send requests on a long-lived stream, which is theirs alone until the block ends."""
+        size, idle = sum(PREFIX_BYTES + request.ByteSize() for request in requests), self._idle[method]
+        with self._index.call() as watch:
+            stream = _with_room(idle, watch.channel, size) or _Stream(
+                watch.channel,
+                partial(getattr(IndexServiceStub(watch.channel), method), metadata=self._metadata),
+            )
+            stream.sent_bytes += size
+            try:
+                for request in requests:
+                    stream.outbox.put(request)
+                yield stream, watch
+            except BaseException:
                 stream.close()
-        return _Stream(
-            channel, lambda outbox: IndexServiceStub(channel).Read(outbox, metadata=self._metadata)
-        )
+                raise
+        if len(idle) < IDLE_STREAMS and stream.sent_bytes < STREAM_BYTES:
+            idle.append(stream)
+        else:
+            stream.close()
+
+
+def _with_room(idle: deque[_Stream], channel: grpc.Channel, size: int) -> _Stream | None:
+    """An idle stream that can take so many more bytes of requests."""
+    with suppress(IndexError):
+        while size <= STREAM_BYTES:
+            stream = idle.pop()
+            if (
+                stream.sent_bytes + size <= STREAM_BYTES
+                and stream.channel is channel
+                and not stream.replies.done()
+            ):
+                return stream
+            stream.close()
+    return None
 
 
 def _replies(stream: _Stream, request: ReadRequest, watch: ActiveCall) -> list[ReadReply]:

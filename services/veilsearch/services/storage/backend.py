@@ -17,7 +17,6 @@ from veilsearch.services.storage.base import (
     StoredHead,
     Unreachable,
 )
-from veilsearch.v1.chain import NO_VERSION
 
 log = logging.getLogger(__name__)
 
@@ -53,27 +52,27 @@ class Backend(Storage, ABC, Generic[L]):
         with self.ledgers.connect(slot) as db:
             return ledger.row_changes(db, before, after)
 
-    def commit(self, commit: Commit) -> None:
+    def commit(self, commit: Commit) -> StoredHead | None:
         manifest, slot = commit.manifest, commit.manifest.slot
         if not self.ledgers.exists(slot):
             if manifest.sequence > 1:
-                return
+                return None
             self.ledgers.create(slot)
         with self.ledgers.transaction(slot, durable=True) as db:
-            head = ledger.head(db)
-            if (head.version if head else NO_VERSION) == (manifest.sequence - 1, manifest.parent):
-                ledger.apply(db, commit)
+            if commit.follows(head := ledger.head(db)):
+                self._apply(db, commit)
                 head = commit.head
         if head != commit.head:
-            return
-        if not (manifest.purge or manifest.dropped):
+            return head
+        if manifest.purge or manifest.dropped:
+            # This also runs when a commit is repeated, in case a crash cut its purge short.
+            self._purge_after_write(slot, manifest.sequence)
+        elif commit.retired or manifest.rebuilt or manifest.sequence % RECLAIM_EVERY == 0:
             with suppress(CannotStore):  # the write has succeeded, and a later sweep will do
                 self._collect(slot, purge=False)
                 if manifest.immediate and manifest.sequence % RECLAIM_EVERY == 0:
                     self._reclaim(slot)
-            return
-        # This also runs when a commit is repeated, in case a crash cut its purge short.
-        self._purge_after_write(slot, manifest.sequence)
+        return head
 
     def abandon(self, slot: bytes, lease: bytes) -> None:
         if self.ledgers.exists(slot):
@@ -117,7 +116,7 @@ class Backend(Storage, ABC, Generic[L]):
 
     @abstractmethod
     def _collect(self, slot: bytes, *, purge: bool) -> None:
-        """Run `ledger.collect`. Every commit does, so it must be quick."""
+        """Run `ledger.collect`. Most commits do, so it must be quick."""
 
     @abstractmethod
     def _reclaim(self, slot: bytes) -> None:
@@ -126,6 +125,9 @@ class Backend(Storage, ABC, Generic[L]):
     @abstractmethod
     def _erase(self, slot: bytes) -> None:
         """Leave no byte of what the ledger has forgotten."""
+
+    def _apply(self, db: ledger.Database, commit: Commit) -> None:
+        ledger.apply(db, commit)
 
     def _slots_to_sweep(self) -> list[bytes]:
         return self.slots()

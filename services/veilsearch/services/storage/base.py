@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 from veilsearch.services.errors import CannotStore
-from veilsearch.v1.chain import Version
+from veilsearch.v1.chain import NO_VERSION, Version
 from veilsearch.v1.limits import OWNER_BYTES
 from veilsearch.v1.manifest_pb2 import Manifest
 
@@ -62,6 +62,10 @@ class Commit:
     added: Sequence[bytes]
     retired: Sequence[bytes]
     rows: Sequence[StoredRow] = ()  # each names an added page, and is retired and removed with it
+    pages: Sequence[bytes] = ()  # to be staged, unless it has already lost
+
+    def follows(self, head: StoredHead | None) -> bool:
+        return (head.version if head else NO_VERSION) == (self.manifest.sequence - 1, self.manifest.parent)
 
 
 class Part(IntEnum):
@@ -108,8 +112,8 @@ class Storage(Protocol):
     def stage(self, slot: bytes, lease: bytes, pages: Sequence[bytes]) -> None:
         """Store pages under a lease. One that is already stored stays as it is."""
 
-    def commit(self, commit: Commit) -> None:
-        """Apply it atomically and durably if its parent is the head; otherwise change nothing."""
+    def commit(self, commit: Commit) -> StoredHead | None:
+        """Apply it atomically and durably if its parent is the head, and return the head either way."""
 
     def abandon(self, slot: bytes, lease: bytes) -> None:
         """End a lease now. What a commit has added under it stays."""

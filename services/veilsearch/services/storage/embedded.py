@@ -7,12 +7,13 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from veilsearch.services.errors import CannotStore, Damaged
 from veilsearch.services.storage import dumps, ledger
 from veilsearch.services.storage.backend import Backend
-from veilsearch.services.storage.base import BlobWriter, Piece, Retention, Usage
+from veilsearch.services.storage.base import BlobWriter, Commit, Piece, Retention, Usage
+from veilsearch.services.storage.connections import SqliteConnection
 from veilsearch.services.storage.databases import Databases, empty_log, storage_errors
 from veilsearch.services.storage.folders import Locked, locked, remove_folder, stat_if_present, sync_folder
 from veilsearch.v1.chain import address_of
@@ -44,9 +45,7 @@ class EmbeddedStorage(Backend[Databases]):
 
     def stage(self, slot: bytes, lease: bytes, pages: Sequence[bytes]) -> None:
         with self.ledgers.transaction(slot, durable=False) as db:
-            lease_id = ledger.touch_lease(db, lease)
-            rows = ((address_of(page), lease_id, page) for page in pages)
-            db.executemany("INSERT OR IGNORE INTO pages VALUES (?, ?, ?)", rows)
+            _insert_pages(db, lease, pages)
 
     def create_blob(self, slot: bytes, lease: bytes, address: bytes) -> BlobWriter:
         with self.ledgers.transaction(slot, durable=False) as db:
@@ -149,6 +148,11 @@ class EmbeddedStorage(Backend[Databases]):
     def _blob_path(self, slot: bytes, address: bytes) -> Path:
         return self._blob_folder(slot) / address.hex()
 
+    def _apply(self, db: ledger.Database, commit: Commit) -> None:
+        if commit.pages:
+            _insert_pages(cast(SqliteConnection, db), commit.manifest.write_id, commit.pages)
+        super()._apply(db, commit)
+
     def _collect(self, slot: bytes, *, purge: bool) -> None:
         with self.ledgers.transaction(slot, durable=False) as db:
             for address in ledger.collect(db, self._retention, purge=purge):
@@ -205,3 +209,9 @@ class _BlobFile:
     def close(self) -> None:
         with storage_errors():
             self._file.close()
+
+
+def _insert_pages(db: SqliteConnection, lease: bytes, pages: Sequence[bytes]) -> None:
+    lease_id = ledger.touch_lease(db, lease)
+    rows = ((address_of(page), lease_id, page) for page in pages)
+    db.executemany("INSERT OR IGNORE INTO pages VALUES (?, ?, ?)", rows)

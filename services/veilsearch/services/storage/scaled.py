@@ -67,10 +67,14 @@ class ScaledStorage(Backend[Tables]):
     def stage(self, slot: bytes, lease: bytes, pages: Sequence[bytes]) -> None:
         self._packs.write_pages(slot, lease, pages)
 
-    def commit(self, commit: Commit) -> None:
+    def commit(self, commit: Commit) -> StoredHead | None:
+        if commit.pages:
+            if not commit.follows(head := self.head(slot := commit.manifest.slot)):
+                return head
+            self.stage(slot, commit.manifest.write_id, commit.pages)
         self._claim.wake()
         try:
-            super().commit(commit)
+            return super().commit(commit)
         finally:
             self._claim.note_write()
 

@@ -1,7 +1,6 @@
 """Reading one version in whichever paged scheme: the indexes, with the log laid over them."""
 
 from collections.abc import Container, Iterable, Iterator, Mapping
-from functools import cached_property
 from itertools import chain
 from typing import Any, cast
 
@@ -34,13 +33,20 @@ class PagedReader(Reader):
         super().__init__(view)
         self.scheme = cast(PagedScheme, scheme_class(self.state.scheme)(self.snapshot, overrides))
         self.indexes = Indexes(view, self.scheme)
+        self._log: Log | None = None
         # Under anonymity, reading only some records would give them away. A write shows which it changes.
         self._reads_all = self.scheme.anonymous and not isinstance(view, Transaction)
 
-    @cached_property
+    @property
     def log(self) -> Log:
-        """A write lays its own changes over it."""
-        return self.view.run(log.load(self.snapshot, self.state.log))
+        """Not a cached_property, which before Python 3.12 holds one lock for all threads while it loads."""
+        if self._log is None:
+            self._log = self.view.run(log.load(self.snapshot, self.state.log))
+        return self._log
+
+    @log.setter
+    def log(self, with_changes: Log) -> None:
+        self._log = with_changes
 
     def get(self, ids: Iterable[str]) -> Records:
         if self._reads_all:
