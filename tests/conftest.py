@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from testkit import backends
+from testkit.folding import fold_after_each_write
 from veilsearch.client import Client, Key
 from veilsearch.services import Services
 from veilsearch.simulator import Link, Proxy
@@ -73,6 +74,18 @@ def client(services, key):
 @pytest.fixture(params=["grpc", "folder"])
 def location(request, tmp_path):
     return request.getfixturevalue("services").location if request.param == "grpc" else tmp_path / "vault"
+
+
+@pytest.fixture
+def eager_folds(monkeypatch):
+    fold_after_each_write(monkeypatch)
+
+
+@pytest.fixture(params=["folded", "logged"])
+def log_mode(request):
+    if request.param == "folded":
+        request.getfixturevalue("eager_folds")
+    return request.param
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from testkit.folding import always_folded, folded_and_logged
 from testkit.oracle import needs_data, real
 from testkit.waiting import eventually
 from veilsearch.client import Client
@@ -65,6 +66,7 @@ def test_the_cache_outlives_the_client_and_keeps_to_its_limit(client, services, 
 
 
 @pytest.mark.parametrize("count", [3000, 30_000])
+@always_folded
 def test_one_change_writes_few_pages(key, tmp_path, count):
     with Client(tmp_path / "vault", key) as client:
         collection = client.create_collection("c", "l1")
@@ -81,6 +83,7 @@ def test_one_change_writes_few_pages(key, tmp_path, count):
 
 
 @pytest.mark.parametrize("history", ["churn", "growth", "sorted growth"])
+@folded_and_logged
 def test_edits_leave_queries_at_most_twice_as_costly_as_a_fresh_build(key, tmp_path, history):
     rows, queries = clustered(9000, 1), clustered(60, 2)
     with Client(tmp_path / "vault", key) as client:
@@ -99,6 +102,7 @@ def test_edits_leave_queries_at_most_twice_as_costly_as_a_fresh_build(key, tmp_p
         assert edited <= 2 * mean_bytes(collection, queries)
 
 
+@folded_and_logged
 def test_retired_pages_and_blobs_go_after_the_grace_period(key, tmp_path):
     with Services(tmp_path / "server", grace_s=1) as services, Client(services.location, key) as client:
         collection = client.create_collection("c", "l1")

@@ -236,8 +236,8 @@ def test_a_manifest_by_another_signer_or_for_another_slot_is_refused(key, stored
 
 def test_an_unknown_format_is_refused(key, stored):
     collection, path = stored
-    replace_manifest(path, key.sign, format=2)
-    with pytest.raises(InvalidInput, match=r"format 2.*upgrade"):
+    replace_manifest(path, key.sign, format=3)
+    with pytest.raises(InvalidInput, match=r"format 3.*upgrade"):
         collection.count()
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from formats.make import PASSPHRASE, vector
+from testkit.folding import always_folded, folded_and_logged
 from testkit.oracle import assert_same_up_to_rounding, ranked
 from testkit.registry import VECTOR_SCHEMES
 from veilsearch.client import Client, Graph, Key, Metric, Signature
@@ -28,10 +29,10 @@ class Vault:
         self.folder, self.client, self.live, self.builds = folder, client, set(), 0
         self._monkeypatch, commit = monkeypatch, Slot.commit
 
-        def committing(slot, parent, manifest, meter, pages=(), added=(), retired=(), rows=()):
+        def committing(slot, parent, manifest, meter, pages=(), added=(), retired=(), rows=(), **more):
+            commit(slot, parent, manifest, meter, pages, added, retired, rows, **more)
             self.live = {*added} if manifest.rebuilt else {*self.live, *added} - {*retired}
             self.builds += manifest.rebuilt
-            commit(slot, parent, manifest, meter, pages, added, retired, rows)
 
         monkeypatch.setattr(Slot, "commit", committing)
 
@@ -87,6 +88,7 @@ def replace_where(collection, n):
 
 @pytest.mark.parametrize("remove", [delete, overwrite, replace_where])
 @pytest.mark.parametrize("scheme", VECTOR_SCHEMES)
+@folded_and_logged
 def test_no_live_page_holds_a_removed_object(vault, scheme, remove):
     collection, left = vault.create("l2", scheme, ROWS[:600]), set(range(600))
     opened = vault.opened(collection)
@@ -100,6 +102,7 @@ def test_no_live_page_holds_a_removed_object(vault, scheme, remove):
 
 
 @pytest.mark.parametrize(("scheme", "dtype"), [("partial-hash", bool), ("emd-lsh", float)])
+@folded_and_logged
 def test_nor_does_one_of_hashes_or_signatures(vault, scheme, dtype):
     rows = np.random.default_rng(0).normal(size=(40, 64)).clip(0).astype(dtype)
     if scheme == "emd-lsh":
@@ -125,6 +128,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("scheme", ANCHORED)
+@always_folded
 def test_an_anchor_of_any_form_goes_with_its_record(vault, scheme, form):
     metric, item = FORMS[form]
     options = {"pivots": 4} if scheme == "ehi" else {"anchors": 12}
@@ -135,6 +139,7 @@ def test_an_anchor_of_any_form_goes_with_its_record(vault, scheme, form):
 
 
 @pytest.mark.parametrize("scheme", ANCHORED)
+@always_folded
 def test_an_anchor_stays_while_a_record_has_its_object(vault, scheme):
     collection = vault.create("l2", scheme, np.tile(ROWS[:5], (40, 1)))
     before = kept(collection)
@@ -158,6 +163,7 @@ def test_an_anchor_stays_while_a_record_has_its_object(vault, scheme):
     ],
     ids=str,
 )
+@always_folded
 def test_an_eighth_of_the_anchors_go_without_a_build_or_a_loss_of_hits(vault, scheme, options):
     collection = vault.create("l2", scheme, ROWS[200:], anchors=128, **options)
     stored = {str(n): row for n, row in enumerate(ROWS[200:])}
@@ -178,6 +184,7 @@ def test_an_eighth_of_the_anchors_go_without_a_build_or_a_loss_of_hits(vault, sc
     assert vault.builds == 2
 
 
+@always_folded
 def test_an_outlier_that_a_sketch_has_learnt_goes_with_its_record(vault):
     rows = np.random.default_rng(0).normal(size=(1500, 8))
     rows[0] = 30
@@ -201,6 +208,7 @@ def test_an_outlier_that_a_sketch_has_learnt_goes_with_its_record(vault):
     assert error() > 0.1
 
 
+@folded_and_logged
 def test_a_record_that_is_the_centre_of_aspe_goes(vault):
     rows = np.arange(1, 22)[:, None] * ROWS[0]
     collection = vault.create("l2", "aspe", rows)
@@ -210,6 +218,7 @@ def test_a_record_that_is_the_centre_of_aspe_goes(vault):
 
 
 @pytest.mark.parametrize("scheme", ANCHORED)
+@always_folded
 def test_an_anchor_that_an_earlier_release_stored_goes_too(tmp_path, scheme):
     with tarfile.open(Path(__file__).parents[2] / "formats" / "format-1.tar.xz") as tar:
         tar.extractall(tmp_path, filter="data")

@@ -5,6 +5,7 @@ import ot
 import pytest
 from scipy.spatial.distance import cdist
 
+from testkit.folding import always_folded, folded_and_logged
 from testkit.oracle import assert_same_up_to_rounding, pairs
 from veilsearch.client import Client, InvalidInput, Signature, Unavailable
 from veilsearch.client.metrics import emd
@@ -41,6 +42,7 @@ def filled(client, objects, scheme, **options):
 
 
 @pytest.mark.parametrize("scheme", ["ehi", "brute"])
+@folded_and_logged
 def test_exact_search_equals_a_scan(client, scheme):
     stored, objects = filled(client, signatures(250) + signatures(10), scheme)
     stored.delete(gone := [str(n) for n in range(20, 40)])
@@ -133,6 +135,7 @@ def test_lsh_reaches_its_recall_in_one_round_on_a_small_share(client):
 
 
 @pytest.mark.parametrize("options", [{}, REMOTE])
+@folded_and_logged
 def test_lsh_fills_k_for_outliers_and_filters_and_follows_edits(location, key, options):
     with Client(location, key) as client:
         stored, objects = filled(client, signatures(100), "emd-lsh", **options)
@@ -155,6 +158,7 @@ def test_lsh_reads_its_own_cells_for_a_narrow_radius_and_everything_for_a_wide_o
     assert_same_up_to_rounding(stored.query(objects["0"], radius=ranking[119][0] + 1e-7), ranking, 120)
 
 
+@always_folded
 def test_lsh_is_planned_again_when_small_deletes_have_halved_the_collection(client, monkeypatch):
     sizes, plan = [], lsh.plan
     monkeypatch.setattr(lsh, "plan", lambda *given: sizes.append(len(given[0])) or plan(*given))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
+from testkit.folding import always_folded, folded_and_logged
 from testkit.oracle import DATA, assert_same_up_to_rounding, needs_data, ranked
 from veilsearch.client import Client, IntegrityError, InvalidInput
 from veilsearch.client.schemes.aspe.scheme import Aspe
@@ -79,6 +80,7 @@ def test_a_lower_target_examines_less(client):
     assert np.less(*outcomes).all()
 
 
+@always_folded
 def test_growth_from_empty_seldom_rebuilds_and_keeps_its_recall(client, monkeypatch):
     sizes, build = [], Aspe.build
     monkeypatch.setattr(Aspe, "build", lambda *given: sizes.append(len(given[2])) or build(*given))
@@ -114,6 +116,7 @@ def test_a_cluster_too_far_out_for_the_server_to_order_is_ordered_here(client):
     assert_same_up_to_rounding(collection.query(rows[0], k=25), ranking, 25)
 
 
+@folded_and_logged
 def test_a_reader_with_a_matrix_of_several_pages(services, client, tmp_path):
     collection, rows = create(client, tables=4), np.random.default_rng(0).normal(size=(40, 300))
     collection.upsert(None, rows[:39])

@@ -6,6 +6,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from testkit.folding import always_folded
 from testkit.oracle import needs_data, real
 from veilsearch.client import Client, IntegrityError, InvalidInput, Metric
 from veilsearch.client.engines.paged.reader import PagedReader
@@ -128,6 +129,7 @@ def test_a_move_is_the_same_in_every_release(metric, form, gap, objects, expecte
     assert displaced(MOVES[metric, form], boxed(["id"]), objects, gap, bytes(32)).tolist() == [expected]
 
 
+@always_folded
 def test_the_server_holds_the_same_displaced_bitmap_after_each_upload(client):
     collection = filled(client, min_gap=2)
     hash, before = hash_and_keys(collection)
@@ -137,6 +139,7 @@ def test_the_server_holds_the_same_displaced_bitmap_after_each_upload(client):
     assert not set(before.values()) & set(map(bytes, hash.bitmaps(STORED)))
 
 
+@always_folded
 def test_under_a_metric_of_ones_own_another_record_stands_in(client):
     squared = Metric("squared", lambda a, b: (a - b) ** 2, lambda n: str(n).encode(), int)
     collection = client.create_collection("c", squared, "fdh", min_gap=60**2)
@@ -158,6 +161,7 @@ def test_a_gap_beyond_the_metric_is_refused(client, metric, item):
         client.create_collection("c", metric, "fdh", min_gap=4).upsert(None, [item])
 
 
+@always_folded
 def test_a_deleted_row_is_rejected_and_verify_finds_a_lost_one(tmp_path, key):
     with Client(tmp_path / "vault", key) as client:
         collection = filled(client)

@@ -7,6 +7,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from testkit.folding import always_folded, fold, folded_and_logged
 from testkit.oracle import DISTANCES, needs_data, pairs, ranked, real
 from veilsearch.client import Client, IntegrityError, InvalidInput, Metric
 from veilsearch.client.engines.paged.reader import PagedReader
@@ -21,7 +22,8 @@ DRAWS = {
 
 
 def stored(collection):
-    """δ, the anchors, and each record's object with its cell."""
+    """δ, the anchors, and each record's object with its cell, once the log is folded."""
+    fold(collection)
 
     def read(view):
         scheme, export = PagedReader(view).scheme, view.snapshot.space.form.export
@@ -55,6 +57,7 @@ def stored(collection):
     ],
     ids=str,
 )
+@folded_and_logged
 def test_variants_stay_exact_and_keep_their_gap_under_churn(client, metric, options):
     rng, objects = np.random.default_rng(0), {}
     collection = client.create_collection("c", metric, "mpt", **options)
@@ -65,15 +68,16 @@ def test_variants_stay_exact_and_keep_their_gap_under_churn(client, metric, opti
         collection.delete(gone := rng.permutation(list(objects))[:deleted].tolist())
         objects = {id: item for id, item in objects.items() if id not in gone}
 
+        for k in (1, 10):
+            query = DRAWS[metric](rng)
+            expected = [id for _, id in ranked(metric, objects, query)[:k]]
+            assert [hit.id for hit in collection.query(query, k=k)] == expected
+
         gap, chosen, cells = stored(collection)
         assert len(cells) == len(objects)
         assert gap > 0 if "gap_order" in options else gap == options.get("min_gap", 0)
         assert min(cell["bucket"] for _, cell in cells) >= 0
         assert min(DISTANCES[metric](item, chosen[cell["bucket"]]) for item, cell in cells) >= gap
-        for k in (1, 10):
-            query = DRAWS[metric](rng)
-            expected = [id for _, id in ranked(metric, objects, query)[:k]]
-            assert [hit.id for hit in collection.query(query, k=k)] == expected
     assert collection.verify().records == len(objects)
 
 
@@ -94,6 +98,7 @@ def test_an_infeasible_gap_names_the_largest_feasible_one(client):
     client.create_collection("fits", "l1", "mpt", min_gap=named, anchors=3).upsert(None, points)
 
 
+@folded_and_logged
 def test_an_insert_that_breaks_the_gap_is_refused_and_a_delete_never_is(client):
     collection = client.create_collection("c", "l1", "mpt", min_gap=80)
     collection.upsert(["first"], [[0]])
@@ -112,6 +117,7 @@ def test_equal_buckets_keep_to_their_capacity(client):
     assert np.bincount([cell["bucket"] for _, cell in stored(collection)[2]]).max() == 100
 
 
+@always_folded
 def test_inserts_in_one_spot_split_its_cell_without_a_rebuild(client):
     rng, collection = np.random.default_rng(0), client.create_collection("c", "l2", "mpt")
     collection.upsert(None, rng.normal(size=(1000, 8)))

@@ -9,6 +9,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from testkit.folding import fold, folded_and_logged
 from veilsearch.client import Client, NotFound, Signature
 from veilsearch.client.engines.paged.reader import PagedReader
 from veilsearch.client.transport.driver import Driver
@@ -16,6 +17,7 @@ from veilsearch.v1.chain import address_of, split_addresses
 from veilsearch.v1.index_pb2 import Rows
 
 CLASSES = 8
+NOTE = "too long to index, " * 15  # so a filter on it must read the records
 # How many records each scheme needs for a hundred pages or more.
 COUNTS = {
     "ehi": 4000,
@@ -73,8 +75,8 @@ def trace(monkeypatch):
         "store.table.ROWS_PER_STEP": 8,
         "schemes.ehi.writer.VALUES_PER_BATCH": 4096,
         "schemes.brute.PAGE_BYTES": 400,
-        "engines.paged.reader.SCAN_FIRST_PAGES": 4,
-        "engines.paged.reader.SCAN_BYTES": 4000,
+        "engines.paged.indexes.SCAN_FIRST_PAGES": 4,
+        "engines.paged.indexes.SCAN_BYTES": 4000,
     }.items():
         monkeypatch.setattr(f"veilsearch.client.{name}", value)
     return Trace(monkeypatch)
@@ -84,7 +86,7 @@ def classed(scheme, count):
     """A metric, and objects sorted by class, with their metadata."""
     random, classes = np.random.default_rng(0), np.arange(count) * CLASSES // count
     rows = 20 * np.eye(CLASSES)[classes] + random.normal(size=(count, CLASSES))
-    metadata = [{"class": int(label)} for label in classes]
+    metadata = [{"class": int(label), "note": NOTE} for label in classes]
     if scheme == "partial-hash":
         return "hamming", np.hstack([rows > 10, rows % 1 > 0.5]), metadata
     if scheme == "emd-lsh":
@@ -96,12 +98,10 @@ def page_classes(collection):
     """The class of the first record of each record page, by address."""
 
     def read(view):
-        reader = PagedReader(view)
-        addresses = view.run(reader.scheme.locate(None))
         return {
-            addresses[place]: page.metadata[0]
-            for places, shelf in reader.scan()
-            for place, page in zip(places, shelf.by_page(), strict=True)
+            address: page.metadata[0]
+            for addresses, decoded in PagedReader(view).indexes.scan()
+            for address, page in zip(addresses, decoded.by_page(), strict=True)
         }
 
     return collection._engine.run(read)
@@ -130,11 +130,11 @@ def test_neighbours_in_the_trace_are_no_more_alike_than_chance(tmp_path, key, tr
         collection = client.create_collection("c", metric, scheme, allow_leakage=True, **options)
         operations = {
             "load": lambda: collection.upsert(ids, objects, metadata),
-            "get": lambda: collection.get(where={"class": 0}),
-            "count": lambda: collection.count({"class": 0}),
+            "get": lambda: collection.get(where={"class": {"$lt": 7}}),
+            "count": lambda: collection.count({"note": {"$ne": NOTE + "?"}}),
             "export": lambda: list(collection.export()),
             "verify": collection.verify,
-            "edit": lambda: collection.upsert(ids[::5], objects[::5]),
+            "edit": lambda: (collection.upsert(ids[::5], objects[::5]), fold(collection)),
             "compact": collection.compact,
             "rotate": collection.rotate,
         }
@@ -148,11 +148,13 @@ def test_neighbours_in_the_trace_are_no_more_alike_than_chance(tmp_path, key, tr
     assert found == []
 
 
+@folded_and_logged
 def test_under_brute_a_query_by_id_looks_like_any_other(tmp_path, key, trace):
     _, objects, _ = classed("brute", 1000)
     with Client(tmp_path / "vault", key) as client:
         collection = client.create_collection("c", "l2", "brute")
-        collection.upsert(None, objects)
+        collection.upsert(None, objects[:-1])
+        collection.upsert(None, objects[-1:])
 
         def rounds(**query):
             def run():

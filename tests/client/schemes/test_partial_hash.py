@@ -7,8 +7,10 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from testkit.folding import always_folded
 from testkit.oracle import DATA, needs_data, pairs, ranked
 from veilsearch.client import Client, IntegrityError, InvalidInput, PermissionDenied
+from veilsearch.client.engines.paged.reader import PagedReader
 from veilsearch.client.schemes.partial_hash.scheme import PartialHash
 from veilsearch.client.transport.driver import Driver
 
@@ -133,7 +135,7 @@ def test_bad_options_are_refused(client, options):
     ],
     ids=str,
 )
-def test_candidates_equal_a_masked_scan_under_churn(client, seen, options):
+def test_candidates_equal_a_masked_scan_under_churn(client, seen, options, log_mode):
     collection, stored, rng = create(client, **options), {}, np.random.default_rng(1)
     for step, size in enumerate([1, 1, 1, 2, 150, 5, 1, 20, 3]):
         batch = {
@@ -150,7 +152,9 @@ def test_candidates_equal_a_masked_scan_under_churn(client, seen, options):
         result = collection.query(query, k=1000)
         key, masks, radius = seen.lookup()
         assert (key == (query & masks.any(axis=0))).all()  # so no omitted bit is sent
-        assert pairs(result) == ranked("hamming", masked_scan(stored, query, masks, radius), query)
+        logged = collection._engine.run(lambda view: PagedReader(view).log.records.ids)
+        candidates = masked_scan(stored, query, masks, radius) | {id: stored[id] for id in logged}
+        assert pairs(result) == ranked("hamming", candidates, query)
         assert not result.exact
     assert collection.verify().records == len(stored)
     some = sorted(stored)[:3]
@@ -259,6 +263,7 @@ def test_the_best_guess_is_right_about_once_in_k(client, seen):
     assert 0.08 < np.mean(chances) < 0.125
 
 
+@always_folded
 def test_the_mask_stays_nested_as_the_collection_grows_and_shrinks(client, seen):
     collection, stored = create(client, anonymity=4), hashes(150)
 
@@ -346,6 +351,7 @@ def test_a_published_key_searches_but_opens_no_image(services, client, tmp_path,
                 forbidden()
 
 
+@always_folded
 def test_small_writes_do_not_rebuild(client, monkeypatch):
     collection = filled(client, anonymity=10)
     monkeypatch.setattr(PartialHash, "build", lambda *_: pytest.fail("it rebuilt"))

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 
+from testkit.folding import always_folded, folded_and_logged
 from testkit.oracle import assert_same_up_to_rounding, needs_data, pairs, ranked, real
 from testkit.registry import ALL_VECTOR_SCHEMES, EXACT_SCHEMES, VECTOR_SCHEMES, takes
 from veilsearch.client import Client, InvalidInput, Metric
@@ -112,6 +113,7 @@ class Model:
     [(scheme, case) for scheme in VECTOR_SCHEMES for case in OBJECTS if takes(scheme, case[0])],
     ids=lambda value: value if isinstance(value, str) else "-".join(value),
 )
+@folded_and_logged
 def test_hits_equal_brute_force_under_churn(client, scheme, case):
     model = Model(create(client, scheme, case[0]), case, seed=f"{scheme}{case}")
     model.check()
@@ -125,6 +127,7 @@ def test_hits_equal_brute_force_under_churn(client, scheme, case):
 @pytest.mark.parametrize(
     "options", [{}, {"nodes_per_round": 1}, {"nodes_per_round": 7}, {"pivots": 0}], ids=str
 )
+@always_folded
 def test_a_deep_ehi_tree_stays_exact_as_it_grows_and_empties(client, options, monkeypatch):
     monkeypatch.setattr("veilsearch.client.schemes.ehi.writer.PAGE_ENTRIES", 4)
     monkeypatch.setattr("veilsearch.client.schemes.ehi.writer.ROOT_ENTRIES", 4)
@@ -200,6 +203,7 @@ def test_a_filter_finds_the_few_far_records_that_match(client, scheme):
 
 
 @every_scheme
+@folded_and_logged
 def test_a_deleted_anchor_is_not_a_hit(client, scheme):
     collection = line(create(client, scheme), [0, 5, 9])
     collection.delete(["0"])
@@ -250,6 +254,7 @@ def test_a_batch_shares_its_rounds_and_equals_single_queries(client, scheme):
 
 
 @all_but_oblivious
+@folded_and_logged
 def test_a_second_client_sees_a_write_at_its_next_query(services, key, client, scheme, tmp_path):
     collection = line(create(client, scheme), range(200))
     with Client(services.location, key, state_dir=tmp_path / "other") as other:
@@ -284,6 +289,7 @@ def own(distance, **settings):
 
 @pytest.mark.parametrize("scheme", [scheme for scheme in EXACT_SCHEMES if scheme != "brute"])
 @pytest.mark.parametrize("one_by_one", [False, True])
+@folded_and_logged
 def test_a_distance_that_is_not_a_metric_is_refused(client, scheme, one_by_one):
     collection = create(client, scheme, own(lambda a, b: (a - b) ** 2))
     with pytest.raises(InvalidInput, match="triangle inequality"):
@@ -299,6 +305,7 @@ def test_brute_takes_a_distance_that_is_not_a_metric(client):
 
 @pytest.mark.parametrize("scheme", EXACT_SCHEMES)
 @pytest.mark.parametrize("batched", [False, True])
+@folded_and_logged
 def test_a_metric_of_ones_own(client, scheme, batched):
     def round_a_clock(a, b):
         return np.minimum(abs(a - np.array(b)), 1000 - abs(a - np.array(b)))

@@ -10,12 +10,12 @@ import faiss
 import numpy as np
 import pytest
 
+from testkit.folding import always_folded, folded_and_logged
 from testkit.oracle import DATA, DISTANCES, assert_same_up_to_rounding, needs_data, ranked
 from veilsearch.client import AsyncClient, Client, IntegrityError, InvalidInput
 from veilsearch.client.crypto.sealing import Kind, PageCipher
-from veilsearch.client.schemes.sketch import filtering
-from veilsearch.client.schemes.sketch.layout import decode_documents
 from veilsearch.client.schemes.sketch.model import Model, train
+from veilsearch.client.store import metadata_index
 
 
 def clustered(count, width=48, seed=0, centres_seed=0):
@@ -121,6 +121,7 @@ def test_a_cold_client_loads_only_the_cells_that_it_probes(client, services, key
         assert [hit.id for hit in forgetful.collection("c").query(records[0])] == expected
 
 
+@folded_and_logged
 def test_it_is_exact_while_small_and_trains_as_it_grows(client):
     records, queries = clustered(3000, 200), clustered(100, 200, seed=1)
     collection = client.create_collection("c", "l2", "sketch")
@@ -137,6 +138,7 @@ def test_it_is_exact_while_small_and_trains_as_it_grows(client):
     assert collection.verify().records == 100
 
 
+@folded_and_logged
 def test_it_trains_again_on_a_new_topic(client):
     collection = loaded(client, clustered(6000))
     topic = 40 + clustered(700, seed=2, centres_seed=2)
@@ -144,6 +146,7 @@ def test_it_trains_again_on_a_new_topic(client):
     assert recall(collection.query_many(topic[600:]), "l2", topic[:600], topic[600:]) >= 0.9
 
 
+@folded_and_logged
 def test_small_writes_rewrite_little_and_reach_a_second_client(client, services, key, tmp_path, sealed):
     records = clustered(8000)
     collection = loaded(client, records, metadata=[{"n": n} for n in range(8000)])
@@ -161,6 +164,7 @@ def test_small_writes_rewrite_little_and_reach_a_second_client(client, services,
         assert sum(length for _, length in sealed) < records.nbytes / 20
 
 
+@folded_and_logged
 def test_churn_loses_no_record(client):
     rng, records = np.random.default_rng(0), clustered(2000)
     collection = loaded(client, records)
@@ -187,7 +191,7 @@ def test_filters_return_k_hits_without_extra_rounds(client, services, key, tmp_p
     with Client(services.location, key, state_dir=tmp_path / "other") as other:
         collection = other.collection("c")
         collection.warm()
-        assert collection.query(queries[0], where={"n": 5}).cost.rounds == 2  # the metadata pages
+        assert collection.query(queries[0], where={"n": 5}).cost.rounds == 2  # the metadata index
         filters = [({"n": {"$lt": n}}, rows % 1000 < n) for n in (500, 10, 1)]
         for where, passing in [*filters, ({"far": True}, far)]:
             results = [collection.query(query, where=where) for query in queries]
@@ -234,6 +238,7 @@ def test_awkward_vectors(client, metric, name):
         assert results[0][0].distance == 0
 
 
+@always_folded
 def test_page_lengths_do_not_follow_content(client, sealed):
     collection = loaded(client, clustered(1000, 200))
     collection.upsert(["zeros"], np.zeros((1, 200), "f"))
@@ -265,6 +270,7 @@ async def test_batched_and_concurrent_queries_agree_with_single_ones(client, ser
     assert [[hit.id for hit in result] for result in results] == single
 
 
+@folded_and_logged
 def test_threads_query_while_another_writes(client):
     records = clustered(3000)
     collection = loaded(client, records)
@@ -318,14 +324,13 @@ def test_ehi_suggests_sketch_once_when_pruning_fails(client, caplog, metric, wid
     assert sum('scheme="sketch"' in message for message in caplog.messages) == warnings
 
 
-def test_a_filter_follows_writes_and_reads_again_only_the_blocks_that_changed(client, monkeypatch):
+def test_a_filter_follows_writes_and_reads_again_only_the_columns_that_changed(client, monkeypatch, log_mode):
     records, rng, where = clustered(6000), np.random.default_rng(0), {"kept": {"$ne": False}}
     collection = loaded(client, records, metadata=[{"kept": n < 5} for n in range(6000)])
     matching, read = set(map(str, range(5))), []
     assert {hit.id for hit in collection.query(records[0], 50, where)} == matching
-    monkeypatch.setattr(
-        filtering, "decode_documents", lambda page: read.append(page) or decode_documents(page)
-    )
+    column = metadata_index.Column
+    monkeypatch.setattr(metadata_index, "Column", lambda page: read.append(page) or column(page))
     for turn, id in enumerate(map(str, rng.choice(range(5, 6000), 8, replace=False))):
         collection.update([id], [{"kept": None if turn % 2 else True}])
         gone = min(matching)
@@ -333,4 +338,4 @@ def test_a_filter_follows_writes_and_reads_again_only_the_blocks_that_changed(cl
         matching = matching - {gone} | {id}
         read.clear()
         assert {hit.id for hit in collection.query(records[0], 50, where)} == matching
-        assert 1 <= len(read) <= 4  # of 24 or more
+        assert len(read) in ((1, 2) if log_mode == "folded" else (0,))  # of 3

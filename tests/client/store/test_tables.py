@@ -13,11 +13,14 @@ from veilsearch.client.metrics import Layout
 from veilsearch.client.metrics.forms import boxed
 from veilsearch.client.store.records import Records
 from veilsearch.client.store.slot import HeadChanged
+from veilsearch.client.store.snapshot import no_progress
 from veilsearch.client.store.steps import look_up, together
 from veilsearch.client.store.table import NewRow, RowTable, TableRoot
+from veilsearch.client.store.view import Transaction
 from veilsearch.client.transport.meter import Meter
 from veilsearch.services import tables
 from veilsearch.v1.index_pb2 import Lookup, Row
+from veilsearch.v1.limits import LEASE_BYTES
 
 TAGS = [os.urandom(16) for _ in range(12)]
 
@@ -25,6 +28,15 @@ TAGS = [os.urandom(16) for _ in range(12)]
 def table_of(view):
     index = view.snapshot.state.index
     return RowTable(view.snapshot, msgspec.msgpack.decode(index, type=TableRoot) if index else TableRoot())
+
+
+def transact(engine, draft):
+    """Commit whatever `draft` makes of a transaction, and return its result."""
+    head = engine.head(meter := Meter())
+    transaction = Transaction(engine.slot, head, None, meter, os.urandom(LEASE_BYTES), no_progress)
+    result = draft(transaction)
+    transaction.commit()
+    return result
 
 
 class Stored:
@@ -51,7 +63,7 @@ class Stored:
             state.index = msgspec.msgpack.encode(root)
             return places
 
-        places = self.engine.transact(draft)
+        places = transact(self.engine, draft)
         kept = {} if rebuilt else {place: row for place, row in self.rows.items() if place not in removed}
         self.rows = dict(sorted((kept | dict(zip(places, rows, strict=True))).items()))
 
@@ -214,7 +226,7 @@ def test_a_malformed_row_is_refused(local):
         transaction.draft.rows.append(Row(address=bytes(16)))
 
     with pytest.raises(InvalidInput, match="does not add"):
-        local.engine.transact(draft)
+        transact(local.engine, draft)
     with pytest.raises(InvalidInput, match="one length"):
         local.write([b"a", b"bb"])
     local.run(RowTable.audit)
