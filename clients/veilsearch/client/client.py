@@ -46,9 +46,10 @@ PathLike = str | os.PathLike[str]
 class Client:
     """Opens a key's collections at a location. Threads may share it, and it works inside an event loop.
 
-    `location` is `grpc://HOST:PORT`, `grpcs://HOST:PORT` or a folder, and `grpcs://a:7400,b:7400` names two
-    replicas. `token` and `ca_file` come from `veilsearch credentials`. `timeout_s` is how long a service may
-    stay silent. `state_dir` holds the sealed cache and the memory of versions that exposes a rollback.
+    `location` is `grpc://HOST:PORT`, `grpcs://HOST:PORT`, `https://HOST` or a folder, and
+    `grpcs://a:7400,b:7400` names two replicas. `token` and `ca_file` come from `veilsearch credentials`.
+    `timeout_s` is how long a service may stay silent. `state_dir` holds the sealed cache and the memory of
+    versions that exposes a rollback.
     BlobStore and LPSolverService are on the next two ports, unless their addresses are given as HOST:PORT.
     """
 
