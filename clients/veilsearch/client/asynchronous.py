@@ -9,13 +9,18 @@ import asyncio
 import contextvars
 import functools
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 from typing import Any, BinaryIO, Concatenate, Generic, NoReturn, ParamSpec, Self, TypeVar
 
 from veilsearch.client.client import Client
 from veilsearch.client.collection import Collection, not_copied
+from veilsearch.client.inputs.batches import ITERATED_ROWS
+from veilsearch.client.inputs.filters import Where
+from veilsearch.client.store.payloads import Payload
+from veilsearch.client.store.snapshot import Progress
 from veilsearch.client.transport.driver import cancellation
 
 P = ParamSpec("P")
@@ -76,6 +81,28 @@ def _iterated(
     return call
 
 
+def _pulled(
+    items: AsyncIterator[T], loop: asyncio.AbstractEventLoop, ended: asyncio.Future[Any]
+) -> Iterator[T]:
+    """An async iterator's items for a worker thread. Once the call has `ended`, waiting for more raises."""
+
+    async def take() -> list[T]:
+        batch: list[T] = []
+        with suppress(StopAsyncIteration):
+            while len(batch) < ITERATED_ROWS:
+                batch.append(await anext(items))
+        return batch
+
+    async def take_unless_ended() -> list[T]:
+        taking = asyncio.ensure_future(take())
+        await asyncio.wait([taking, ended], return_when=asyncio.FIRST_COMPLETED)
+        taking.cancel()
+        return await taking
+
+    while batch := asyncio.run_coroutine_threadsafe(take_unless_ended(), loop).result():
+        yield from batch
+
+
 class _Closing(_Facade[C]):
     async def close(self) -> None:
         """Finish any work in the background and free what is held, as leaving `async with` does."""
@@ -112,7 +139,39 @@ class AsyncCollection(_Facade[Collection]):
         """The name that the collection was created with."""
         return self._blocking.name
 
-    upsert = _awaited(Collection.upsert)
+    async def upsert(
+        self,
+        ids: Iterable[str] | AsyncIterable[str] | None,
+        objects: Any,
+        metadata: Iterable[Mapping[str, Any] | None] | AsyncIterable[Mapping[str, Any] | None] | None = None,
+        payloads: Iterable[Payload | None] | AsyncIterable[Payload | None] | None = None,
+        replace_where: Where | None = None,
+        *,
+        progress: Progress | None = None,
+    ) -> list[str]:
+        """Add or replace records, and return their ids, as `Collection.upsert` does.
+
+        Any of the first four may also be an async iterator.
+        """
+        loop = asyncio.get_running_loop()
+        ended = loop.create_future()
+
+        def blocking(column: Any) -> Any:
+            return _pulled(aiter(column), loop, ended) if isinstance(column, AsyncIterable) else column
+
+        try:
+            return await self._call(
+                self._blocking.upsert,
+                blocking(ids),
+                blocking(objects),
+                blocking(metadata),
+                blocking(payloads),
+                replace_where,
+                progress=progress,
+            )
+        finally:
+            ended.cancel()
+
     update = _awaited(Collection.update)
     delete = _awaited(Collection.delete)
     query = _awaited(Collection.query)
