@@ -31,6 +31,7 @@ COMMANDS: Commands = {
     "add": add,
     "query": query,
     "get": records.get,
+    "update": records.update,
     "delete": records.delete,
     "export": export,
     "list": upkeep.list_collections,

@@ -60,7 +60,11 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
 class ClientFlags:
     at: Annotated[
         str | None,
-        Option(metavar="LOCATION", envvar="VEILSEARCH_AT", help="grpc://HOST:PORT, grpcs://... or a folder."),
+        Option(
+            metavar="LOCATION",
+            envvar="VEILSEARCH_AT",
+            help="grpc://HOST:PORT, grpcs://..., https://... or a folder.",
+        ),
     ] = None
     key: Annotated[
         str | None, Option(metavar="FILE", envvar="VEILSEARCH_KEY", help="The key file, or its text.")

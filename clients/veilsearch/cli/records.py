@@ -1,4 +1,4 @@
-"""The commands that read and delete records, by id or by filter."""
+"""The commands that read, update and delete records, by id or by filter."""
 
 from pathlib import Path
 from typing import Annotated
@@ -21,15 +21,22 @@ def get(
     connection: ClientFlags,
     ids: Ids = None,
     where: WhereJson = None,
+    limit: Annotated[
+        int | None, Option(metavar="N", min=0, help="At most so many records, in order of id.")
+    ] = None,
+    after: Annotated[
+        str | None, Option(metavar="ID", help="Only greater ids. Give the last id of the page before.")
+    ] = None,
     as_json: AsJson = False,
     save_payload: Annotated[
         Path | None, Option(metavar="FILE", help="Write one record's payload to a new file.")
     ] = None,
 ) -> None:
-    """Print records, by id or by filter."""
-    if not ids and where is None:
-        raise InvalidInput("give ids or --where; `veilsearch export` writes out everything")
-    if save_payload and (not ids or len(ids) > 1 or where):
+    """Print records, by id, by filter or a page at a time."""
+    is_paged = limit is not None or after is not None
+    if not ids and where is None and not is_paged:
+        raise InvalidInput("give ids, --where or --limit; `veilsearch export` writes out everything")
+    if save_payload and (not ids or len(ids) > 1 or where or is_paged):
         raise InvalidInput("--save-payload takes exactly one id")
     with connection.open() as client:
         collection = client.collection(name)
@@ -40,7 +47,7 @@ def get(
             if save_payload.exists():
                 raise AlreadyExists(f"{save_payload} exists; choose another name")
             write_payload(collection.open_payload(ids[0]), save_payload)
-        found = collection.get(ids or None, parse_json(where, "--where"))
+        found = collection.get(ids or None, parse_json(where, "--where"), limit=limit, after=after)
     if as_json:
         for record in found.values():
             print_json({"id": record.id, "object": record.object, "metadata": record.metadata})
@@ -48,7 +55,7 @@ def get(
         print_table(
             ["id", "object", "metadata"], [(r.id, _short(r.object), r.metadata or "") for r in found.values()]
         )
-    if ids and where is None and (missing := [id for id in ids if id not in found]):
+    if where is None and not is_paged and (missing := [id for id in ids if id not in found]):
         raise NotFound(f"{name} has no record {', '.join(map(repr, missing))}")
 
 
@@ -56,6 +63,31 @@ def _short(item: object) -> str:
     """The whole object is in --json."""
     text = cell(item)
     return text if len(text) <= OBJECT_CHARACTERS else text[: OBJECT_CHARACTERS - 1] + "…"
+
+
+def update(
+    name: Name,
+    connection: ClientFlags,
+    metadata: Annotated[
+        str, Option(metavar="JSON", help="""The keys to set, such as '{"site": "b"}'. null removes a key.""")
+    ],
+    ids: Ids = None,
+    where: WhereJson = None,
+) -> None:
+    """Set keys in the metadata of records, by id or by filter. Other keys stay."""
+    patch, condition = parse_json(metadata, "--metadata"), parse_json(where, "--where")
+    if not isinstance(patch, dict):
+        raise InvalidInput("""--metadata takes a JSON object, such as '{"site": "b"}'""")
+    if bool(ids) == (where is not None):
+        raise InvalidInput("give either ids or --where")
+    with connection.open() as client:
+        collection = client.collection(name)
+        if ids:
+            ids = list(dict.fromkeys(stored_ids(collection, ids)))
+            changed = collection.update(ids, [patch] * len(ids))
+        else:
+            changed = collection.update(where=condition, metadata=patch)
+    print(f"updated {counted(changed, 'record')}")
 
 
 def delete(name: Name, connection: ClientFlags, ids: Ids = None, where: WhereJson = None) -> None:

@@ -188,7 +188,7 @@ class Collection:
             found = self._engine.select(checked, parsed)
             return {id: found[id] for id in (sorted(found) if checked is None else checked) if id in found}
         most = sys.maxsize if limit is None else arguments.whole_number(limit, "limit")
-        return self._engine.page(checked, parsed, None if after is None else arguments.ids([after])[0], most)
+        return self._engine.page(checked, parsed, arguments.id_or_none(after, "after"), most)
 
     def count(self, where: Where | None = None) -> int:
         """How many records there are, or how many pass a filter."""

@@ -64,6 +64,10 @@ def ids(values: Any, *, distinct: bool = False, length: int | None = None, start
     return checked
 
 
+def id_or_none(value: Any, what: str) -> str | None:
+    return None if value is None else _text(value, MAX_ID_BYTES, what)
+
+
 def name(value: Any) -> str:
     if not (checked := _text(value, MAX_NAME_BYTES, "a collection's", "name")):
         raise InvalidInput("a collection's name cannot be empty")
