@@ -384,3 +384,31 @@ def test_hashes_under_bits(file, export):
     for name, query in (("h", ["--vector", "0,0"]), ("copy", ["--text", "0000"])):
         hits = lines(run("query", name, *query, "--json"))[0]["hits"]
         assert [(hit["id"], hit["distance"]) for hit in hits] == [("1", 2), ("0", 8)]
+
+
+def test_a_rare_key_keeps_its_type_and_a_list_has_none(services):
+    metadata = [{"tags": ["a"]}] * 11_999 + [{"zip": "02134"}]
+    with Client(services.location, Key.load("owner.key")) as client:
+        client.create_collection("many", "l1", "brute").upsert(None, np.ones((12_000, 1)), metadata)
+    Path("one.csv").write_text("id,x,zip,tags,$price\na,1,90210,7,1\n")
+    with pytest.raises(InvalidInput, match="'zip' holds numbers in this file and text"):
+        run("add", "many", "one.csv", "--metadata-columns", "zip,tags,$price")
+    assert "holds 12,001" in run(
+        "add", "many", "one.csv", "--columns", "x", "--metadata-columns", "tags,$price"
+    )
+
+
+@pytest.mark.parametrize("flags", [["--sensitive-column", "ill=yes"], ["--baskets", "--sensitive", "yes"]])
+def test_anonymize_reads_the_named_sheet(flags):
+    from xlsxwriter import Workbook
+
+    with Workbook("two.xlsx") as book:
+        for sheet, count in ((book.add_worksheet("few"), 3), (book.add_worksheet("many"), 40)):
+            sheet.write_row(0, 0, ["town", "ill"])
+            for row in range(1, count):
+                sheet.write_row(row, 0, ["ab"[row % 2], "yes" if row < 3 else "no"])
+    words = ["anonymize", "two.xlsx", "--out", "release", "-p", "2", *flags]
+    with pytest.raises(InvalidInput, match="--sheet-name"):
+        run(*words)
+    run(*words, "--sheet-name", "many")
+    assert len(Path("release/rows.csv").read_text().splitlines()) >= 40

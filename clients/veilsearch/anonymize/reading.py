@@ -38,22 +38,25 @@ def read_transactions(
     drop: Sequence[str] = (),
     as_baskets: bool = False,
     encoding: str | None = None,
+    sheet_name: str | None = None,
 ) -> Reading:
     """Read baskets, a long table whose two columns `pairs` names, or a table with `sensitive_columns`.
 
     A sensitive column is `"column"` to hide all of its values, or `"column=value"` to hide that one. `drop`
     leaves out a table's columns, or items of baskets. `as_baskets` reads every line as a basket, whatever it
-    looks like. Raises InvalidInput if the file is malformed or could be read in two ways.
+    looks like. `sheet_name` chooses a workbook's sheet. Raises InvalidInput if the file is malformed or could
+    be read in two ways.
     """
     sensitive_columns, drop = as_names(sensitive_columns, "the sensitive columns"), as_names(drop, "drop")
     if sum(map(bool, (pairs, sensitive_columns, as_baskets))) > 1:
         raise InvalidInput("--pairs, --sensitive-column and --baskets each describe the file; give only one")
     if sensitive_columns:
-        return _read_records(path, sensitive_columns, drop, encoding)
+        return _read_records(Source(path, encoding, sheet=sheet_name), sensitive_columns, drop)
     if pairs or as_baskets:
-        baskets = read_baskets(path, pairs=pairs, encoding=encoding, header=False if as_baskets else None)
+        header = False if as_baskets else None
+        baskets = read_baskets(path, pairs=pairs, encoding=encoding, header=header, sheet_name=sheet_name)
     else:
-        baskets = _read_unless_table(path, encoding)
+        baskets = _read_unless_table(path, encoding, sheet_name)
     return Reading(_without(baskets, drop) if drop else baskets, [], f"{len(baskets):,} baskets")
 
 
@@ -69,13 +72,13 @@ def _without(baskets: list[list[str]], drop: Sequence[str]) -> list[list[str]]:
     return [[item for item in basket if dropped.isdisjoint(keys[item])] for basket in baskets]
 
 
-def _read_unless_table(path: str | Path, encoding: str | None) -> list[list[str]]:
+def _read_unless_table(path: str | Path, encoding: str | None, sheet_name: str | None) -> list[list[str]]:
     """A table's header also looks like a title. It is refused as a table, lest its user only delete it."""
     has_title = False
     try:
-        baskets = read_baskets(path, encoding=encoding)
+        baskets = read_baskets(path, encoding=encoding, sheet_name=sheet_name)
     except UnclearFirstRow:
-        baskets, has_title = read_baskets(path, encoding=encoding, header=False), True
+        baskets, has_title = read_baskets(path, encoding=encoding, header=False, sheet_name=sheet_name), True
     is_fimi = ".dat" in map(str.lower, Path(path).suffixes)
     if not is_fimi and (sign := _sign_of_table(baskets)):
         raise InvalidInput(
@@ -95,12 +98,10 @@ def _read_unless_table(path: str | Path, encoding: str | None) -> list[list[str]
     return baskets
 
 
-def _read_records(
-    path: str | Path, sensitive_columns: Sequence[str], drop: Sequence[str], encoding: str | None
-) -> Reading:
+def _read_records(source: Source, sensitive_columns: Sequence[str], drop: Sequence[str]) -> Reading:
     """Each filled cell becomes the item `column=value`."""
     prefixes = [column for name in sensitive_columns for column, _ in splits(name)]
-    table = load_table(Source(path, encoding), [*sensitive_columns, *prefixes, *drop], needs_header=True)
+    table = load_table(source, [*sensitive_columns, *prefixes, *drop], needs_header=True)
     named = [_column_and_value(table, name) for name in sensitive_columns]
     secret, dropped = {column for column, value in named if value is None}, set(map(table.resolve, drop))
     if both := dropped.intersection(column for column, _ in named):
@@ -119,7 +120,7 @@ def _read_records(
         columns.append(map(items.get, cells))
         if name in secret:
             if not items:
-                raise InvalidInput(f"the sensitive column {name!r} of {path} is empty; name another")
+                raise InvalidInput(f"the sensitive column {name!r} of {source.path} is empty; name another")
             sensitive += items.values()
     baskets = [list(filter(None, row)) for row in zip(*columns, strict=True)]
     return Reading(baskets, sensitive, table.summary)

@@ -41,6 +41,9 @@ class BasketFlags:
     encoding: Annotated[str | None, Option(metavar="NAME", help="FILE's encoding, if it is not UTF-8.")] = (
         None
     )
+    sheet_name: Annotated[
+        str | None, Option(metavar="NAME", help="A workbook's sheet, if it has several.")
+    ] = None
 
     def read(self, file: Path) -> tuple[Sequence[Collection[str]], list[str]]:
         """The file's baskets, and the items to hide."""
@@ -56,6 +59,7 @@ class BasketFlags:
             drop=split_lists(self.drop),
             as_baskets=self.as_baskets,
             encoding=self.encoding,
+            sheet_name=self.sheet_name,
         )
         note(f"Read {file}: {reading.summary}")
         return reading.baskets, [*reading.sensitive, *split_lists(self.sensitive)]
