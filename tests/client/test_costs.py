@@ -12,7 +12,8 @@ from testkit.waiting import eventually
 from veilsearch.client import Client
 from veilsearch.client.schemes.ehi.tree import Tree
 from veilsearch.services import Services
-from veilsearch.services.storage import EmbeddedStorage, Retention
+from veilsearch.services.storage.base import Retention
+from veilsearch.services.storage.embedded import EmbeddedStorage
 from veilsearch.v1.chain import address_of
 
 

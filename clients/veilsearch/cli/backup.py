@@ -14,7 +14,7 @@ from veilsearch.client.support.wording import counted
 
 if TYPE_CHECKING:
     from veilsearch.services.backup import Saved
-    from veilsearch.services.storage import Storage
+    from veilsearch.services.storage.base import Storage
     from veilsearch.services.storage.scaled import ScaledStorage
 
 File = Annotated[Path, Argument(metavar="FILE", help="The backup.", show_default=False)]

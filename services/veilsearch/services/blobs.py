@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 from veilsearch.services.errors import BadRequest, require_length
 from veilsearch.services.permits import Permits
 from veilsearch.services.shares import Hold, unlimited
-from veilsearch.services.storage import BlobWriter, Storage
+from veilsearch.services.storage.base import BlobWriter, Storage
 from veilsearch.v1 import chain, limits
 from veilsearch.v1.batches import by_size
 from veilsearch.v1.blobs_pb2 import GetReply, GetRequest, PutRequest, Range

@@ -12,8 +12,7 @@ from veilsearch.services import tables
 from veilsearch.services.errors import BadRequest, CannotStore, Damaged, Forbidden, require_length
 from veilsearch.services.permits import Permits, require_signed
 from veilsearch.services.shares import Hold, unlimited
-from veilsearch.services.storage import Commit, Storage, StoredHead, StoredRow
-from veilsearch.services.storage.base import Part
+from veilsearch.services.storage.base import Commit, Part, Storage, StoredHead, StoredRow
 from veilsearch.v1 import chain, limits
 from veilsearch.v1.index_pb2 import (
     DropRequest,

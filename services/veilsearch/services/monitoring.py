@@ -19,7 +19,7 @@ from veilsearch.v1.text import printable, redacted
 
 if TYPE_CHECKING:
     from veilsearch.services.credentials import Credentials
-    from veilsearch.services.storage import Storage
+    from veilsearch.services.storage.base import Storage
 
 CALLS = prometheus.Counter("veilsearch_calls", "Calls that have ended.", ["method", "status"])
 OPEN_CALLS = prometheus.Gauge("veilsearch_open_calls", "Calls under way, idle streams included.")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from veilsearch.services.errors import BadRequest
-from veilsearch.services.storage import StoredRow
+from veilsearch.services.storage.base import StoredRow
 from veilsearch.services.tag_index import GONE, Positions, TagIndex, Words
 from veilsearch.v1.index_pb2 import Row
 from veilsearch.v1.limits import ADDRESS_BYTES, TAG_BYTES

@@ -25,7 +25,7 @@ from veilsearch.v1.text import redacted
 
 if TYPE_CHECKING:
     from veilsearch.services.credentials import Credentials
-    from veilsearch.services.storage import Storage
+    from veilsearch.services.storage.base import Storage
 
 log = logging.getLogger("veilsearch.services")
 
@@ -83,7 +83,8 @@ SERVICES = {"index": _index, "blobs": _blobs, "lp": _lp}
 @contextmanager
 def _storing(settings: Settings, **hooks: Any) -> Iterator[tuple["Storage", Executor]]:
     """The storage, and the threads that write to it. They finish before it closes."""
-    from veilsearch.services.storage import Retention, open_storage
+    from veilsearch.services.storage import open_storage
+    from veilsearch.services.storage.base import Retention
 
     places = settings.data, settings.database, settings.objects
     try:

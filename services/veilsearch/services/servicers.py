@@ -11,7 +11,7 @@ from grpc.aio import ServicerContext
 
 from veilsearch.services import blobs, index
 from veilsearch.services.shares import current_call
-from veilsearch.services.storage import Storage
+from veilsearch.services.storage.base import Storage
 from veilsearch.services.turns import Turns
 from veilsearch.v1.blobs_pb2 import GetReply, GetRequest, PutReply, PutRequest
 from veilsearch.v1.blobs_pb2_grpc import BlobStoreServicer

@@ -11,7 +11,7 @@ from veilsearch.services.errors import BadRequest
 from veilsearch.services.ranking import ServerTable
 from veilsearch.services.settings import Settings
 from veilsearch.services.shares import Hold
-from veilsearch.services.storage import Storage
+from veilsearch.services.storage.base import Storage
 from veilsearch.services.tag_index import Positions
 from veilsearch.v1.index_pb2 import Answers, Lookup
 from veilsearch.v1.limits import MAX_LOOKUPS, MAX_MASKS

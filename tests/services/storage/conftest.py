@@ -11,7 +11,8 @@ import pytest
 from testkit import backends
 from veilsearch.client import Client
 from veilsearch.client.transport import folder
-from veilsearch.services.storage import Commit, Retention, StoredHead, open_storage
+from veilsearch.services.storage import open_storage
+from veilsearch.services.storage.base import Commit, Retention, StoredHead
 from veilsearch.v1 import chain
 from veilsearch.v1.limits import SLOT_BYTES
 from veilsearch.v1.manifest_pb2 import Manifest

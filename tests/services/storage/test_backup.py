@@ -13,7 +13,7 @@ import pytest
 
 from veilsearch.services import backup
 from veilsearch.services.errors import BadRequest, CannotStore
-from veilsearch.services.storage import Part
+from veilsearch.services.storage.base import Part
 
 POINTS = np.random.default_rng(0).normal(size=(300, 4))
 IDS = [str(n) for n in range(len(POINTS))]

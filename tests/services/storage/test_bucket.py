@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from veilsearch.services import credentials
 from veilsearch.services.errors import CannotStore
-from veilsearch.services.storage import Unreachable
+from veilsearch.services.storage.base import Unreachable
 
 bucket = pytest.importorskip("veilsearch.services.storage.bucket")
 

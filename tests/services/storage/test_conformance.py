@@ -218,7 +218,8 @@ def test_disk_use_stays_bounded_under_churn_beside_readers_and_sweeps(site, star
 CHURN = """
 import os, sys
 from conftest import Writer
-from veilsearch.services.storage import Retention, open_storage
+from veilsearch.services.storage.base import Retention
+from veilsearch.services.storage import open_storage
 
 slot, *place = sys.argv[1:]
 writer = Writer(open_storage(*place, Retention(grace_s=0)), bytes.fromhex(slot))

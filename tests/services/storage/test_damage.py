@@ -15,7 +15,8 @@ import pytest
 from veilsearch.client import Client
 from veilsearch.services import backup
 from veilsearch.services.errors import Damaged
-from veilsearch.services.storage import Part, label_of
+from veilsearch.services.storage.base import Part
+from veilsearch.v1.chain import label_of
 
 VEILSEARCH = Path(sys.executable).with_name("veilsearch")
 

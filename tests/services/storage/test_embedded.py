@@ -11,7 +11,8 @@ import pytest
 from filelock import FileLock
 
 from veilsearch.services.errors import CannotStore
-from veilsearch.services.storage import EmbeddedStorage, connections, databases, embedded, folders
+from veilsearch.services.storage import connections, databases, embedded, folders
+from veilsearch.services.storage.embedded import EmbeddedStorage
 from veilsearch.v1.chain import address_of
 
 
@@ -66,7 +67,7 @@ def test_every_write_and_checkpoint_holds_the_folders_lock(folder, start, monkey
 COMPACTING = """
 import sys
 from pathlib import Path
-from veilsearch.services.storage import EmbeddedStorage
+from veilsearch.services.storage.embedded import EmbeddedStorage
 
 EmbeddedStorage(Path(sys.argv[1])).purge(bytes.fromhex(sys.argv[2]), 0)
 """

@@ -92,7 +92,8 @@ CHURN = """
 import os, sys, threading
 from pathlib import Path
 from conftest import Writer
-from veilsearch.services.storage import EmbeddedStorage, Unreachable
+from veilsearch.services.storage.embedded import EmbeddedStorage
+from veilsearch.services.storage.base import Unreachable
 
 root, slot = Path(sys.argv[1]), bytes.fromhex(sys.argv[2])
 

@@ -14,7 +14,7 @@ from testkit import backends
 from veilsearch.client import Key
 from veilsearch.services import backup
 from veilsearch.services.errors import CannotStore, Damaged
-from veilsearch.services.storage import label_of
+from veilsearch.v1.chain import label_of
 
 LIVE = made.RECORDS - made.DELETED
 

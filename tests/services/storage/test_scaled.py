@@ -12,8 +12,9 @@ import pytest
 from testkit import backends
 from testkit.waiting import eventually
 from veilsearch.services.errors import CannotStore, Damaged
-from veilsearch.services.storage import Part, Unreachable, label_of, open_storage
-from veilsearch.v1.chain import address_of
+from veilsearch.services.storage import open_storage
+from veilsearch.services.storage.base import Part, Unreachable
+from veilsearch.v1.chain import address_of, label_of
 
 
 def test_the_flags_must_name_one_storage(tmp_path):

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import pytest
 
 from testkit.waiting import eventually
-from veilsearch.services.storage import Retention
+from veilsearch.services.storage.base import Retention
 from veilsearch.services.storage.vault import Vault
 
 ADDRESS = bytes(16)

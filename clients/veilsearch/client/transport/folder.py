@@ -10,7 +10,7 @@ from veilsearch.client.transport.base import Interrupted, refusal
 from veilsearch.services import blobs, index
 from veilsearch.services.errors import Refusal
 from veilsearch.services.settings import Settings
-from veilsearch.services.storage import Unreachable
+from veilsearch.services.storage.base import Unreachable
 from veilsearch.services.storage.vault import Vault
 from veilsearch.v1.blobs_pb2 import GetRequest, PutRequest
 from veilsearch.v1.index_pb2 import DropRequest, ListReply, ListRequest, ReadReply, ReadRequest, WriteRequest

@@ -5,37 +5,9 @@ from pathlib import Path
 
 from veilsearch.services.errors import CannotStore
 from veilsearch.services.settings import Settings
-from veilsearch.services.storage.base import (
-    BlobWriter,
-    Commit,
-    Part,
-    Piece,
-    Retention,
-    Storage,
-    StoredHead,
-    StoredRow,
-    Unreachable,
-    Vanished,
-    label_of,
-)
+from veilsearch.services.storage.base import Retention, Storage
 from veilsearch.services.storage.databases import storage_errors
 from veilsearch.services.storage.embedded import EmbeddedStorage
-
-__all__ = [
-    "BlobWriter",
-    "Commit",
-    "EmbeddedStorage",
-    "Part",
-    "Piece",
-    "Retention",
-    "Storage",
-    "StoredHead",
-    "StoredRow",
-    "Unreachable",
-    "Vanished",
-    "label_of",
-    "open_storage",
-]
 
 
 def open_storage(

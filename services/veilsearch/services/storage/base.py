@@ -7,13 +7,7 @@ from typing import NamedTuple, Protocol
 
 from veilsearch.services.errors import CannotStore
 from veilsearch.v1.chain import NO_VERSION, Version
-from veilsearch.v1.limits import OWNER_BYTES
 from veilsearch.v1.manifest_pb2 import Manifest
-
-
-def label_of(slot: bytes) -> str:
-    """What stands for a collection's name, which is sealed. A data folder calls its subfolder the same."""
-    return slot[OWNER_BYTES:].hex()
 
 
 class Unreachable(CannotStore):

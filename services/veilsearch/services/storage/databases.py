@@ -13,11 +13,10 @@ from tempfile import TemporaryDirectory
 
 from veilsearch.services.errors import CannotStore, Damaged
 from veilsearch.services.storage import folders
-from veilsearch.services.storage.base import label_of
 from veilsearch.services.storage.connections import FILE_NAME, DatabaseFile, SqliteConnection, database_in
 from veilsearch.services.storage.dumps import TAKEN
 from veilsearch.services.storage.ledger import NO_COLLECTION, head
-from veilsearch.v1.chain import FORMAT
+from veilsearch.v1.chain import FORMAT, label_of
 from veilsearch.v1.limits import OWNER_BYTES
 
 # ledger.py says what the tables mean.

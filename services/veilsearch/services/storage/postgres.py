@@ -21,9 +21,9 @@ from psycopg_pool import ConnectionPool
 from veilsearch.services.errors import CannotStore, Damaged
 from veilsearch.services.settings import is_loopback
 from veilsearch.services.storage import schema
-from veilsearch.services.storage.base import StoredHead, Unreachable, label_of
+from veilsearch.services.storage.base import StoredHead, Unreachable
 from veilsearch.services.storage.ledger import NO_COLLECTION, column
-from veilsearch.v1.chain import Version
+from veilsearch.v1.chain import Version, label_of
 from veilsearch.v1.limits import OWNER_BYTES, SLOT_BYTES
 
 SETTINGS = """
