@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, count
 from typing import Any
 
 import msgspec
@@ -21,6 +21,7 @@ from veilsearch.client.metrics.forms import boxed
 from veilsearch.client.store import payloads as blobs
 from veilsearch.client.store.payloads import PayloadSource
 from veilsearch.client.store.records import Records
+from veilsearch.client.store.slot import HeadChanged
 from veilsearch.client.store.spool import BUCKETS, Spool
 from veilsearch.client.store.view import Transaction
 
@@ -94,7 +95,10 @@ class Upsert(Change[list[str]]):
         return chain(named, others)
 
     def apply(self, stored: Records, among: Collection[str] | None = None) -> Effect:
-        return self.merged(stored, self.rows() if among is None else self._rows_among(among))
+        rows = self.rows() if among is None else self._rows_among(among)
+        if self._numbered and among is not None and stored.among(set(rows.ids)).any():
+            raise HeadChanged  # another write has named an id that this one had reserved, so it takes others
+        return self.merged(stored, rows)
 
     def result(self, touched: int) -> list[str]:
         if self._numbered:
@@ -126,15 +130,11 @@ class Upsert(Change[list[str]]):
     def _fill(self, transaction: Transaction, reader: Reader) -> None:
         if self._streamed:
             raise Unavailable("another client stored the collection's first records meanwhile; try again")
-        self._spool, self._sources, self._uploads = (
-            Spool(reader.snapshot.space.form, transaction.slot.scratch),
-            [],
-            {},
-        )
-        self._ids = []
+        self._spool, self._ids = Spool(reader.snapshot.space.form, transaction.slot.scratch), []
+        payload_numbers = count()
         for batch in chain([self._first], self._batches):
             self._streamed = batch is not self._first
-            for records in self._spooled(batch, reader):
+            for records in self._spooled(batch, reader, payload_numbers):
                 self._spool.add(records)
             if batch.ids is not None:
                 numbers = (int(id) for id in batch.ids if id.isascii() and id.isdigit())
@@ -145,7 +145,9 @@ class Upsert(Change[list[str]]):
                 [(repeated, _)] = Counter(ids).most_common(1)
                 raise InvalidInput(f"the id {repeated!r} is in two rows; give each id once")
 
-    def _spooled(self, batch: InputBatch, reader: Reader) -> Iterator[Records]:
+    def _spooled(
+        self, batch: InputBatch, reader: Reader, payload_numbers: Iterator[int]
+    ) -> Iterator[Records]:
         objects = reader.prepare(batch.objects, batch.label)
         step = max(1, min(SPOOLED_ROWS, SPOOLED_VALUES // objects[:1].size))
         for start in range(0, len(objects), step):
@@ -154,8 +156,9 @@ class Upsert(Change[list[str]]):
             payloads = boxed([b""] * len(rows))
             for at, payload in enumerate(batch.payloads[start : rows.stop]):
                 if payload is not None:
-                    payloads[at] = b"%d" % len(self._sources)
-                    self._sources.append(PayloadSource(payload, batch.label(start + at)))
+                    payloads[at] = b"%d" % (number := next(payload_numbers))
+                    if number == len(self._sources):  # an earlier fill's source knows where its file began
+                        self._sources.append(PayloadSource(payload, batch.label(start + at)))
             metadata = boxed(batch.metadata[start : rows.stop] or [b""] * len(rows))
             yield Records(boxed(ids), objects[start : rows.stop], metadata, payloads)
 
