@@ -136,6 +136,7 @@ def upload(transaction: Transaction, sources: Sequence[PayloadSource]) -> list[R
             transaction.draft.progress("uploading payloads", len(references), len(sources))
 
     if sources:
+        transaction.sent_payloads = True
         slot.driver.put_blobs(requests, transaction.meter)
     return [references[row] for row in range(len(sources))]
 

@@ -145,6 +145,7 @@ class Transaction(View):
         self.draft = Draft(self.snapshot, self.epoch.cipher, progress)
         # A write looks at a page to plan its change and again to make it, and pays for one round.
         self.opened: Pages | None = {}
+        self.sent_payloads = False  # even if only a part of one
 
     def rekey(self) -> None:
         """Draft under a new epoch from here on. Pages of the old one can no longer be read through this."""

@@ -74,7 +74,7 @@ class PagedEngine(Engine):
         lease, meter = os.urandom(LEASE_BYTES), Meter()
         # The checks and the payloads take their time on the caller's thread, and hold nobody up.
         transaction = Transaction(self.slot, self.head(meter), self.metric, meter, lease, progress)
-        with self._freeing(lease, lambda: bool(change.uploaded)):
+        with self._freeing(lease, lambda: transaction.sent_payloads):
             change.prepare(transaction, PagedReader(transaction))
             records, nbytes = change.size if isinstance(change, Upsert) else (0, 0)
             if records <= appender.MOST_RECORDS and nbytes <= 2 * appender.MOST_BYTES:

@@ -9,7 +9,7 @@ import contextvars
 import os
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -87,9 +87,12 @@ class LongWrite:
                 break
             head = self._engine.head(self._meter)
         threading.Thread(target=self._renew, name="veilsearch-renew", daemon=True).start()
-        if other and not other.live:
-            with suppress(VeilsearchError):
-                self._slot.abandon(other.lease)
+        with ExitStack() as on_error:
+            on_error.push(self)
+            if other:  # it has lost its place for good, and may not be alive to free its own uploads
+                with suppress(VeilsearchError):
+                    self._slot.abandon(other.lease)
+            on_error.pop_all()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
