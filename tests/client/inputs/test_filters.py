@@ -111,6 +111,22 @@ def test_paths_and_lists(metadata, where, expected):
     assert parse_filter(where).matches(metadata) is expected
 
 
+def test_the_index_takes_a_key_in_either_spelling_as_a_scan_does(client):
+    composed, decomposed = "L\u00e4n", "La\u0308n"
+    metadata = [
+        {composed: 1},
+        {decomposed: 1},
+        {composed: 1, decomposed: 2},
+        {composed: 2, decomposed: 1},
+        {},
+    ]
+    collection = client.create_collection("c", "l1")
+    collection.upsert(None, [[n] for n in range(5)], metadata)
+    assert set(collection.get(where={decomposed: 1})) == {"0", "1", "3"}
+    assert set(collection.get(where={composed: 1})) == {"0", "2"}
+    assert collection.count({decomposed: {"$exists": False}}) == 1
+
+
 def test_trees_are_equal_only_if_they_mean_the_same():
     def trees(*filters):
         return set(map(parse_filter, filters))

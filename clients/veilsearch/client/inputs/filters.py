@@ -68,10 +68,15 @@ class Condition(Filter):
     def holds(self, value: Any) -> bool:
         """Whether one value that the key leads to passes."""
 
+    @cached_property
+    def spellings(self) -> tuple[str, ...]:
+        """The keys that stand for this one. A record is judged by the first of them that it has."""
+        return tuple(dict.fromkeys([self.key, _composed(self.key)]))
+
     def matches(self, metadata: dict[str, Any]) -> bool:
-        key = self.key if self.key in metadata else _composed(self.key)
-        if key in metadata:
-            return self.holds(metadata[key])
+        for key in self.spellings:
+            if key in metadata:
+                return self.holds(metadata[key])
         return "." in self.key and any(map(self.holds, _at_path(metadata, self.key)))
 
 

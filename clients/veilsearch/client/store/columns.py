@@ -66,7 +66,7 @@ class Column:
         by_code = np.zeros(FIRST_CODE + len(self._values), np.int8)
         by_code[1], by_value = MAYBE, by_code[FIRST_CODE:]
         tested: Sequence[int] = self._others
-        if key != condition.key:
+        if key not in condition.spellings:
             by_value[[n for n in tested if condition.matches({key: self._values[n]})]] = YES
             return by_code
         match condition:

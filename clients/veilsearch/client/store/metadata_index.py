@@ -114,13 +114,14 @@ def _verdicts(where: Filter, root: Root, by_key: Mapping[str, Mapping[int, Colum
     verdicts = np.zeros((len(root.places), GROUP_ROWS), np.int8)
     if root.overflowed and not root.keys.keys() >= set(_keys_of(where)):
         return verdicts.ravel() + np.int8(MAYBE)
-    for key in _keys_of(where):  # the whole key is last, since a record that has it is judged by it alone
+    keys = list(_keys_of(where))  # the whole key is last, since a record that has it is judged by it alone
+    for key in keys:
         for group, column in by_key.get(key, {}).items():
             rows, found = verdicts[group, : len(column.codes)], column.verdicts(where, key).take(column.codes)
-            if key != where.key:
+            if key not in where.spellings:
                 np.maximum(rows, found, out=rows)
             else:
-                np.copyto(rows, found, where=column.codes > 0 if "." in key else True)
+                np.copyto(rows, found, where=column.codes > 0 if len(keys) > 1 else True)
     return verdicts.ravel()
 
 
@@ -128,7 +129,7 @@ def _keys_of(where: Filter) -> Iterator[str]:
     """The keys of a record that a filter can depend on. A dotted one may be a path from any of its starts."""
     if isinstance(where, Condition):
         yield from (where.key[:at] for at, letter in enumerate(where.key[: LONGEST_KEY + 1]) if letter == ".")
-        yield where.key
+        yield from reversed(where.spellings)
     elif isinstance(where, And | Or | Not):
         for part in [where.part] if isinstance(where, Not) else where.parts:
             yield from _keys_of(part)
