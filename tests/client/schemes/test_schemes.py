@@ -210,6 +210,19 @@ def test_a_deleted_anchor_is_not_a_hit(client, scheme):
     assert ids(collection.query([0, 0], k=1)) == ["5"]
 
 
+@all_but_oblivious
+@folded_and_logged
+def test_the_next_nearest_take_the_place_of_deleted_neighbours(client, scheme):
+    rows = np.random.default_rng(0).normal(size=(1500, 4))
+    collection = create(client, scheme)
+    collection.upsert(None, rows)
+    nearest = list(map(str, np.linalg.norm(rows - rows[0], axis=1).argsort()))
+    collection.delete(nearest[:250])
+    found = ids(collection.query(rows[0], k=10))
+    assert len(found) == 10
+    assert set(found) <= set(nearest[250:400])
+
+
 @every_scheme
 def test_a_query_by_id_gives_the_others(client, scheme):
     collection = create(client, scheme)

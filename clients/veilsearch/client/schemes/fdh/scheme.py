@@ -26,6 +26,7 @@ MOST_ANCHORS = 512  # unless the user asks for more: the server scans that many 
 STAND_INS = 1024  # records sampled to stand in for objects that the metric cannot displace
 RADIUS_HITS = 10  # how many hits a radius query expects, until it has seen some
 WIDENING = 4
+SPARED_PART = 10  # a search spends no round on making up for one candidate in this many
 
 
 class FdhOptions(AnchorOptions, frozen=True):
@@ -101,7 +102,9 @@ class Fdh(AnchorScheme[FdhRoot]):
         seen: set[int] = set()
         distances = np.empty(0)
         while True:
-            places = [place for place in (yield from table.by_hamming(bitmap, limit)) if place not in seen]
+            places = [
+                place for place in (yield from self._live_rows(nearest, bitmap, limit)) if place not in seen
+            ]
             seen.update(places)
             nearest.offer(decoded := (yield from table.read(places)))
             if plain or limit >= len(table) or (given and math.isfinite(nearest.bound)):
@@ -112,6 +115,19 @@ class Fdh(AnchorScheme[FdhRoot]):
             if wanted <= limit:
                 return
             limit = max(wanted, WIDENING * limit)
+
+    def _live_rows(self, nearest: Nearest, bitmap: bytes, limit: int) -> Steps[list[int]]:
+        """The places of about `limit` nearest bitmaps, less those whose records the log has superseded."""
+        shadowed, extra = nearest.log.shadowed_places, 0
+        enough = max(
+            limit - limit // SPARED_PART, (nearest.spec.k or 0) + (nearest.spec.excluded is not None)
+        )
+        while True:
+            places = yield from self.table.by_hamming(bitmap, limit + extra)
+            live: list[int] = np.setdiff1d(places, shadowed, assume_unique=True).tolist()
+            if len(live) >= enough or len(places) < limit + extra or extra == len(shadowed):
+                return live
+            extra = min(WIDENING * (len(places) - len(live)), len(shadowed))
 
     def _hash(self) -> Steps[AnchorHash]:
         loads: list[Steps[Any]] = [
