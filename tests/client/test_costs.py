@@ -6,10 +6,11 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from testkit.folding import always_folded, folded_and_logged
+from testkit.folding import folded_and_logged
 from testkit.oracle import needs_data, real
 from testkit.waiting import eventually
 from veilsearch.client import Client
+from veilsearch.client.engines.paged.long_write import LongWrite
 from veilsearch.client.schemes.ehi.tree import Tree
 from veilsearch.services import Services
 from veilsearch.services.storage.base import Retention
@@ -67,8 +68,7 @@ def test_the_cache_outlives_the_client_and_keeps_to_its_limit(client, services, 
 
 
 @pytest.mark.parametrize("count", [3000, 30_000])
-@always_folded
-def test_one_change_writes_few_pages(key, tmp_path, count):
+def test_one_change_writes_few_pages(key, tmp_path, count, log_mode):
     with Client(tmp_path / "vault", key) as client:
         collection = client.create_collection("c", "l1")
         collection.upsert(None, rows := clustered(count, 1))
@@ -79,7 +79,8 @@ def test_one_change_writes_few_pages(key, tmp_path, count):
             for change in (lambda: collection.upsert(None, [point]), lambda: collection.delete([str(row)])):  # noqa: B023
                 change()
                 totals.append(stored_pages(tmp_path / "vault"))  # retired pages are still there
-    assert np.median(np.diff(totals)) <= 5
+    # Its entry in the log. A fold adds five pages of the tree and the ids, and two of the metadata index.
+    assert np.median(np.diff(totals)) <= (1 if log_mode == "logged" else 8)
     assert np.diff(totals).max() <= 60  # a split, which also rewrites the places of the records that moved
 
 
@@ -111,9 +112,27 @@ def test_retired_pages_and_blobs_go_after_the_grace_period(key, tmp_path):
         for row in range(40):
             collection.upsert([str(row % 7)], clustered(1, row), payloads=[b"scan"])
             collection.delete([str(100 + row)])
+        collection._engine.settle()
         live = collection.verify()
         eventually(lambda: stored_pages(tmp_path / "server") == live.pages)
         assert len(list((tmp_path / "server").rglob("blobs/*"))) == live.payloads == 7
+
+
+def test_a_payload_that_is_replaced_during_a_fold_is_freed_by_the_next(client, monkeypatch):
+    collection, commit = client.create_collection("c", "l1"), LongWrite.commit
+    collection.upsert(None, clustered(200, 1), payloads=[b"scan"] * 200)
+    pending = ["1"]
+
+    def overtaken(write, *given):
+        while pending:
+            collection.upsert([pending.pop()], clustered(1, 2), payloads=[b"later"])
+        return commit(write, *given)
+
+    monkeypatch.setattr(LongWrite, "commit", overtaken)
+    collection.upsert(["0"], clustered(1, 3), payloads=[b"later"])
+    collection._engine.settle()
+    assert not pending
+    assert not collection._engine.run(lambda view: view.snapshot.state.log.tail)
 
 
 def test_an_upload_that_is_never_committed_goes_with_its_lease(key, tmp_path):

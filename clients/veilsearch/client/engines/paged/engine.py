@@ -47,6 +47,7 @@ class PagedEngine(Engine):
         self._appender = Appender(self)
         self._folding: threading.Thread | None = None
         self._starting, self._fold_after = threading.Lock(), 0.0
+        self._check_again = False  # whether another fold may be due when the running one ends
 
     def run(self, operation: Callable[[View], T], meter: Meter | None = None) -> T:
         meter, give_up = meter or Meter(), time.monotonic() + self.slot.driver.timeout_s
@@ -147,13 +148,24 @@ class PagedEngine(Engine):
             self._starting,
             suppress(VeilsearchError),
         ):  # the caller's write is stored, whatever has come since
+            self._check_again = True
             idle = not (self._folding and self._folding.is_alive())
             if idle and time.monotonic() >= self._fold_after and _is_due(self.head(Meter()).state):
                 # It is no daemon, so a program that ends without closing its client still finishes the fold.
                 self._folding = threading.Thread(
-                    target=self._fold_quietly, name="veilsearch-fold", daemon=False
+                    target=self._fold_while_due, name="veilsearch-fold", daemon=False
                 )
                 self._folding.start()
+
+    def _fold_while_due(self) -> None:
+        """A write that comes during a fold starts none, so its payloads would wait for a later write."""
+        while True:
+            self._fold_quietly()
+            with self._starting:
+                if not self._check_again:
+                    self._folding = None
+                    return
+                self._check_again = False
 
     def _fold_quietly(self) -> None:
         lease = os.urandom(LEASE_BYTES)
@@ -168,6 +180,7 @@ class PagedEngine(Engine):
         except (Displaced, HeadChanged, NotFound):
             pass
         except VeilsearchError as error:
+            self._check_again = False
             self._fold_after = max(self._fold_after, time.monotonic() + FAILED_FOLD_S)
             log.warning(
                 "the log of %r could not be folded, so queries slow down as it grows: %s",
