@@ -66,6 +66,7 @@ class Bench:
             for start in range(0, size // 2, CHURN_BATCH):
                 collection.delete(list(map(str, range(start, start + CHURN_BATCH))))
                 collection.upsert(None, rows[size + start : size + start + CHURN_BATCH])
+            fold(collection)  # records in the log would cost a warm query nothing
             churned_kb = self.warm(name, queries)[1]
             collection.compact()
         return churned_kb, self.warm(name, queries)[1]

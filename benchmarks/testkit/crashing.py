@@ -11,7 +11,9 @@ from testkit import backends, subjects
 from testkit.ingress import behind_nginx
 from testkit.waiting import eventually
 from veilsearch.client import Client, Key, Unavailable
+from veilsearch.client.store import state as states
 from veilsearch.client.transport.health import check
+from veilsearch.client.transport.meter import Meter
 from veilsearch.services import Services
 from veilsearch.simulator import Link, Proxy
 
@@ -42,7 +44,12 @@ def after(records, kind, group, numbers):
     return sorted(kept + new)
 
 
+def newest_state(collection):
+    return collection._engine.head(Meter(), refresh=True).state
+
+
 def write_on_demand(pipe, location, key, state_dir, access):
+    states.ANNOUNCED_S = 2.0  # so that the next long write does not wait long for one that a fault has ended
     with Client(location, key, state_dir=state_dir, timeout_s=TIMEOUT_S, **access) as client:
         while order := pipe.recv():
             collection = client.collection(order[0], take_over=True)
@@ -97,7 +104,7 @@ class Trial:
     def _write(self, scheme, kind, fault):
         size = self.random.choice([1, 3, 30]) if fault else 100
         write = kind, self.random.randrange(GROUPS) if fault else GROUPS, self._numbers(size)
-        version, pipe = self.auditor.collection(scheme).info().version, self._pipe()
+        began, pipe = newest_state(self.auditor.collection(scheme)), self._pipe()
         pipe.send((scheme, *write))
         assert pipe.recv() == "begun"
         started, expected_s = time.monotonic(), self.write_s.get((scheme, kind), 0.08)
@@ -111,7 +118,7 @@ class Trial:
             outcome = "killed"
         # The window widens until faults begin to miss, so that they also reach a write's last moments.
         self.write_s[scheme, kind] = 1.5 * expected_s if landed else time.monotonic() - started
-        stored = self._audit(scheme, write, version, outcome == "acknowledged")
+        stored = self._audit(scheme, write, began, outcome == "acknowledged")
         if landed:
             self.counts[fault, outcome if outcome == "acknowledged" else stored] += 1
         return landed
@@ -135,22 +142,25 @@ class Trial:
                 self.proxy.cut()
             self.proxy.resume()
 
-    def _audit(self, scheme, write, version, acknowledged):
+    def _audit(self, scheme, write, began, acknowledged):
         collection, before = self._open(scheme), self.records[scheme]
-        states = {"stored": after(before, *write)} | ({} if acknowledged else {"not stored": before})
+        allowed = {"stored": after(before, *write)} | ({} if acknowledged else {"not stored": before})
         if not acknowledged:
             # A commit may still be on its way. One of our own either follows it or makes it lose.
             subjects.upsert(collection, [fence := self._numbers(1)[0]], GROUPS)
-            states = {name: [*state, (fence, GROUPS, False)] for name, state in states.items()}
-        commits = collection.info().version - version - (not acknowledged)
-        assert commits <= 1 or scheme == "oblivious", "a write was applied twice"  # whose reads commit too
-        if not (acknowledged or commits):
-            del states["stored"]
+            allowed = {name: [*state, (fence, GROUPS, False)] for name, state in allowed.items()}
+        # Announcements and folds are commits too, so the counter of ids tells how often a write was applied.
+        ended, (kind, _, numbers) = newest_state(collection), write
+        new_ids = int(ended.next_id) - int(began.next_id) - (not acknowledged)
+        assert new_ids in (0, len(numbers)), "a write was applied twice"
+        if kind != "delete":
+            applied = new_ids or (kind in ("compact", "rotate") and ended.generation != began.generation)
+            allowed.pop("not stored" if applied else "stored", None)
         records = list(collection.export())
         found = sorted((record.metadata["n"], record.metadata["group"]) for record in records)
-        matching = [name for name, state in states.items() if found == [record[:2] for record in state]]
+        matching = [name for name, state in allowed.items() if found == [record[:2] for record in state]]
         assert matching, f"{scheme}: a write is lost or partly visible after {write[:2]}"
-        self.records[scheme] = state = states[matching[0]]
+        self.records[scheme] = state = allowed[matching[0]]
         ids = {record.metadata["n"]: record.id for record in records}
         with_payload = [number for number, _, has in state if has and scheme in subjects.SHARED]
         for number in with_payload[-2:]:

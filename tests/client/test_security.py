@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from testkit.folding import folded_and_logged
 from testkit.registry import VECTOR_SCHEMES
 from veilsearch.client import Client, IntegrityError, InvalidInput
 from veilsearch.client.crypto import sealing
@@ -78,6 +79,7 @@ class Wiretap:
 
 
 @pytest.mark.parametrize("scheme", VECTOR_SCHEMES)
+@folded_and_logged
 def test_nothing_planted_reaches_the_services_or_the_state_folder(key, tmp_path, state_dir, scheme):
     value = np.float64(1234.56789012345)
     rows = np.random.default_rng(0).normal(size=(300, 4))
@@ -129,17 +131,21 @@ def test_nothing_planted_reaches_the_services_or_the_state_folder(key, tmp_path,
     ],
     ids=["altered", "swapped", "dropped"],
 )
+@folded_and_logged
 def test_damage_to_any_page_is_an_error(services, key, stored, damage):
     collection, path = stored
-    with Client(services.location, key, cache_bytes=0) as cold:
-        uncached = cold.collection("c")
-        for row in sql(path, "SELECT rowid, address, lease, body FROM pages"):
-            sql(path, damage, row[0])
-            with pytest.raises(IntegrityError):
-                collection.verify()
-            with pytest.raises(IntegrityError):
-                uncached.query([0, 0], k=200), uncached.get(["0"]), uncached.warm()
-            sql(path, "REPLACE INTO pages (rowid, address, lease, body) VALUES (?, ?, ?, ?)", *row)
+    collection.update(["1"], [{"tag": 1}])
+    live = "SELECT rowid, address, lease, body FROM pages WHERE address NOT IN (SELECT address FROM retired)"
+    rows = sql(path, live)
+    assert len(rows) == collection.verify().pages
+    for row in rows:
+        sql(path, damage, row[0])
+        with pytest.raises(IntegrityError):
+            collection.verify()
+        with Client(services.location, key, cache_bytes=0) as cold, pytest.raises(IntegrityError):
+            uncached = cold.collection("c")
+            uncached.query([0, 0], k=200), uncached.get(["0"]), uncached.count({"tag": 1}), uncached.warm()
+        sql(path, "REPLACE INTO pages (rowid, address, lease, body) VALUES (?, ?, ?, ?)", *row)
     assert collection.verify().records == 200
 
 
@@ -251,6 +257,7 @@ def test_a_damaged_cache_only_costs_rounds(services, key, stored, state_dir):
 
 
 @pytest.mark.parametrize("scheme", VECTOR_SCHEMES)
+@folded_and_logged
 def test_after_compact_a_deleted_object_is_nowhere(services, client, key, state_dir, scheme):
     rows = np.random.default_rng(0).normal(size=(30, 4))
     collection = client.create_collection("c", "l2", scheme, allow_leakage=True)

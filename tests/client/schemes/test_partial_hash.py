@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from testkit.folding import always_folded
+from testkit.folding import always_folded, folded_and_logged
 from testkit.oracle import DATA, needs_data, pairs, ranked
 from veilsearch.client import Client, IntegrityError, InvalidInput, PermissionDenied
 from veilsearch.client.engines.paged.reader import PagedReader
@@ -168,6 +168,16 @@ def dense_cluster(count):
     return hashes(1) ^ (np.random.default_rng(3).random((count, WIDTH)) < 0.05)
 
 
+@folded_and_logged
+def test_the_next_candidates_take_the_place_of_deleted_ones(client, seen):
+    collection, stored = create(client), dense_cluster(300)
+    records = dict(zip(collection.upsert(None, stored), stored, strict=True))
+    collection.delete(gone := [id for _, id in ranked("hamming", records, stored[0])[:50]])
+    result = collection.query(stored[0])
+    candidates = masked_scan({id: records[id] for id in records.keys() - gone}, stored[0], *seen.lookup()[1:])
+    assert pairs(result) == ranked("hamming", candidates, stored[0])[:10]
+
+
 def test_with_no_bit_hidden_only_the_nearest_candidates_are_fetched(client, seen):
     collection, stored = create(client), dense_cluster(1500)
     stored[-200:] = stored[-1]
@@ -294,10 +304,12 @@ def test_a_query_cannot_weaken_or_improvise_the_policy(client):
 
 
 @pytest.fixture
-def crowd(client, seen):
+def crowd(client, seen, log_mode):
     """An anonymous collection with payloads, and two of its records that share their revealed bits."""
     collection, stored = create(client, anonymity=5, probe_radius=0), hashes(600)
-    collection.upsert(None, stored, payloads=[f"picture {n}".encode() for n in range(600)])
+    payloads = [f"picture {n}".encode() for n in range(600)]
+    for part in (slice(598), slice(598, None)):
+        collection.upsert(None, stored[part], payloads=payloads[part])
     group = max((collection.query(bits, k=600) for bits in stored[:5]), key=len)
     collection.warm()
     return collection, group
@@ -315,13 +327,14 @@ def test_under_anonymity_one_payload_is_refused(crowd, seen):
 
 def test_under_anonymity_no_read_tells_two_candidates_apart(crowd, seen):
     collection, group = crowd
+    first, *_, last = (hit for hit in group if int(hit.id) < 598)  # the log's are in every crowd
     for read in (
         lambda hit: collection.query(hit.object, k=1),
         lambda hit: collection.query(id=hit.id),
         lambda hit: collection.get([hit.id]),
         lambda hit: collection.query_payloads(hit.object, k=1),
     ):
-        assert seen.during(lambda: read(group[0])) == seen.during(lambda: read(group[-1]))  # noqa: B023
+        assert seen.during(lambda: read(first)) == seen.during(lambda: read(last))  # noqa: B023
     assert len(seen.blobs) == len(group) > 1
     [(hit, payload)] = collection.query_payloads(group[-1].object, k=1)
     assert (hit.id, payload) == (group[-1].id, f"picture {hit.id}".encode())

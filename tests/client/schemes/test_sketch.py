@@ -146,8 +146,9 @@ def test_it_trains_again_on_a_new_topic(client):
     assert recall(collection.query_many(topic[600:]), "l2", topic[:600], topic[600:]) >= 0.9
 
 
-@folded_and_logged
-def test_small_writes_rewrite_little_and_reach_a_second_client(client, services, key, tmp_path, sealed):
+def test_small_writes_rewrite_little_and_reach_a_second_client(
+    client, services, key, tmp_path, sealed, log_mode
+):
     records = clustered(8000)
     collection = loaded(client, records, metadata=[{"n": n} for n in range(8000)])
     with Client(services.location, key, state_dir=tmp_path / "other") as other:
@@ -160,8 +161,10 @@ def test_small_writes_rewrite_little_and_reach_a_second_client(client, services,
         collection.delete(["new", "7"])
         assert not watcher.query(records[0], where={"n": -1})
         assert not {"new", "7"} & {hit.id for query in (new[0], records[7]) for hit in watcher.query(query)}
-        assert len(sealed) < 25
-        assert sum(length for _, length in sealed) < records.nbytes / 20
+        pages = sum(kind is not Kind.STATE for kind, _ in sealed)
+        most_pages, share = (2, 1 / 500) if log_mode == "logged" else (25, 1 / 12)
+        assert pages <= most_pages
+        assert sum(length for _, length in sealed) < records.nbytes * share
 
 
 @folded_and_logged
@@ -191,7 +194,7 @@ def test_filters_return_k_hits_without_extra_rounds(client, services, key, tmp_p
     with Client(services.location, key, state_dir=tmp_path / "other") as other:
         collection = other.collection("c")
         collection.warm()
-        assert collection.query(queries[0], where={"n": 5}).cost.rounds == 2  # the metadata index
+        assert collection.query(queries[0], where={"n": 5}).cost.rounds == 1
         filters = [({"n": {"$lt": n}}, rows % 1000 < n) for n in (500, 10, 1)]
         for where, passing in [*filters, ({"far": True}, far)]:
             results = [collection.query(query, where=where) for query in queries]

@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from testkit import subjects
+from testkit.folding import folded_and_logged
 from veilsearch.client import Client, InvalidInput, Key, VeilsearchError
 from veilsearch.client.store import manifests
 from veilsearch.client.transport.location import Location
@@ -207,6 +208,7 @@ def tampered(draw, reply):
 
 
 @pytest.mark.parametrize("scheme", subjects.METRICS)
+@folded_and_logged
 def test_a_tampered_reply_gives_an_error_or_a_right_answer(tmp_path, key, monkeypatch, scheme):
     records, refused = {str(number): number for number in range(40)}, []
 
@@ -221,7 +223,7 @@ def test_a_tampered_reply_gives_an_error_or_a_right_answer(tmp_path, key, monkey
         lambda collection: collection.get(["3"])["3"].metadata["n"] == 3,
         lambda collection: collection.open_payload("0").read() == b"scan" * 20_000,
         lambda collection: collection.verify().records == 40,
-        lambda collection: collection.update(["5"], [{"group": random.random()}]) is None,
+        lambda collection: collection.update(["5"], [{"group": random.random()}]) == 1,
         lambda _: client.collections() == [scheme],
     ]
 
