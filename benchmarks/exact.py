@@ -18,6 +18,7 @@ import numpy as np
 
 from datasets import FILES, held_out
 from reporting import seconds, table
+from testkit.folding import fold
 from veilsearch.client import Client, Key
 from veilsearch.services import Services
 from veilsearch.simulator import PROFILES, Link, Proxy
