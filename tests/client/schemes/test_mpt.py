@@ -111,6 +111,15 @@ def test_an_insert_that_breaks_the_gap_is_refused_and_a_delete_never_is(client):
     assert pairs(collection.query([100], k=2)) == [(91, "8"), (92, "7")]
 
 
+def test_deletes_in_the_log_that_break_the_gap_fail_no_fold(client):
+    collection = client.create_collection("c", "l1", "mpt", min_gap=80)
+    collection.upsert(None, [[100]] + [[n / 10] for n in range(50)])
+    collection.upsert(None, [[6], [7]])
+    collection.delete(["0"])
+    assert {cell["bucket"] for _, cell in stored(collection)[2]} == {-1}
+    assert pairs(collection.query([100], k=2)) == [(93, "52"), (94, "51")]
+
+
 def test_equal_buckets_keep_to_their_capacity(client):
     collection = client.create_collection("c", "l2", "mpt", buckets="equal", anchors=10)
     collection.upsert(None, np.random.default_rng(0).lognormal(size=(995, 2)))

@@ -310,6 +310,15 @@ def test_a_distance_that_is_not_a_metric_is_refused(client, scheme, one_by_one):
             collection.upsert(None, batch)
 
 
+@pytest.mark.parametrize("scheme", [scheme for scheme in EXACT_SCHEMES if scheme != "brute"])
+def test_a_small_write_that_shows_it_is_no_metric_does_not_enter_the_log(client, scheme):
+    collection = create(client, scheme, own(lambda a, b: abs(a - b) * (2 if a < 0 else 1)))
+    collection.upsert(None, range(100))
+    with pytest.raises(InvalidInput, match="not symmetric"):
+        collection.upsert(None, range(-12, 0))
+    assert collection.count() == 100
+
+
 def test_brute_takes_a_distance_that_is_not_a_metric(client):
     collection = create(client, "brute", own(lambda a, b: (a - b) ** 2))
     collection.upsert(None, [0, 1, 2])

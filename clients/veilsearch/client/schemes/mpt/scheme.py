@@ -22,7 +22,7 @@ from veilsearch.client.store.snapshot import Draft
 from veilsearch.client.store.steps import Steps, together
 
 MOST_ANCHORS = 1024  # unless the user asks for more: a build measures every object against each
-SPOT_CHECKED = 12  # how many of an edit's objects, and of the anchors, are tested for the metric axioms
+SPOT_CHECKED = 12  # how many of a write's objects, and of the anchors, are tested for the metric axioms
 
 
 class MptOptions(AnchorOptions, frozen=True):
@@ -49,6 +49,14 @@ class Mpt(AnchorScheme[MptRoot]):
     @property
     def built_on(self) -> int:
         return self.root.built_on
+
+    def admits(self, added: Records) -> Steps[bool]:
+        if self.snapshot.metric and self.snapshot.state.count:
+            chosen = yield from self.load_anchors()
+            self.snapshot.space.spot_check(
+                np.concatenate([added.objects[:SPOT_CHECKED], chosen[:SPOT_CHECKED]])
+            )
+        return (yield from super().admits(added))
 
     def breaks_gap(self, added: Batch) -> Steps[bool]:
         """Whether an added object has no anchor far enough away. A build adds one, or refuses."""
@@ -89,8 +97,6 @@ class Mpt(AnchorScheme[MptRoot]):
 
     def edit(self, draft: Draft, removed: Places, added: Records) -> Steps[Places]:
         space, (chosen, cells) = self.snapshot.space, (yield from self._load())
-        if len(added):
-            space.spot_check(np.concatenate([added.objects[:SPOT_CHECKED], chosen[:SPOT_CHECKED]]))
         self.write_anchors(draft)
         added, dissolved = Records.join([added, self._unassigned]), list(self._dissolved)
         cells["count"][dissolved] = 0  # so that none is chosen as a target
