@@ -59,7 +59,8 @@ def add(
             extractor = extractor or pictures.implied_extractor(file, metric, scheme)
         metric = _metric(name, metric, existing, extractor)
         like = existing if existing and existing.metric == metric else None
-        data = pictures.read(flags, file, metric, like, existing.extractor if existing else extractor)
+        in_use = existing.extractor if existing else extractor
+        data = pictures.read(flags, file, metric, like, in_use, client._cache.scratch)
         if data.ignored and flags.columns is None and flags.metadata_columns is None:
             raise InvalidInput(
                 f"{listed(data.ignored)} would not be stored; keep it with --metadata-columns,"
@@ -84,7 +85,11 @@ def add(
         try:
             with progress_bar() as progress:
                 ids = collection.upsert(
-                    data.ids, data.objects, data.metadata, replace_where=replaced, progress=progress
+                    _streamed(data.ids),
+                    _streamed(data.objects),
+                    _streamed(data.metadata),
+                    replace_where=replaced,
+                    progress=progress,
                 )
         except InvalidInput:
             if existing is None and not collection.count():  # so that the corrected command starts afresh
@@ -93,6 +98,13 @@ def add(
         count = collection.info(refresh=False).count
     numbered = f" as ids {ids[0]} to {ids[-1]}" if ids and data.ids is None else ""
     print(printable(f"stored {counted(len(ids), 'record')}{numbered}; {name} holds {count:,}"))
+
+
+def _streamed(column: Any) -> Any:
+    """An upsert would make a list of any sequence, and reads an iterator in batches."""
+    from veilsearch.client.files.chunks import Chunked
+
+    return iter(column) if isinstance(column, Chunked) else column
 
 
 def _has_settings(info: "Info", scheme: str | None, extractor: str | None, options: dict[str, Any]) -> bool:

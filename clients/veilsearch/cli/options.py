@@ -156,8 +156,10 @@ class FileFlags:
             name: getattr(self, name) for name in ("id_column", "metadata_file", "encoding", "sheet_name")
         }
 
-    def read(self, file: Path, metric: str, like: "Info | None" = None) -> "Dataset":
-        """With `like`, the file is read as that collection's first file was."""
+    def read(
+        self, file: Path, metric: str, like: "Info | None" = None, scratch: Path | None = None
+    ) -> "Dataset":
+        """With `like`, the file is read as that collection's first was. A long table waits in `scratch`."""
         from veilsearch.client.files import read_objects
 
         dataset = read_objects(
@@ -169,6 +171,7 @@ class FileFlags:
             kind=KINDS.get(like.form) if like else None,
             header=self.header,
             skip_incomplete=self.skip_incomplete,
+            scratch=scratch,
             **self.for_metadata(),
         )
         note(f"{file.name}: {dataset.summary}")

@@ -29,7 +29,14 @@ def implied_extractor(file: Path, metric: str | None, scheme: str | None) -> str
     return EXTRACTOR_FOR.get(metric or scheme or "", DEFAULT_EXTRACTOR)
 
 
-def read(flags: FileFlags, file: Path, metric: str, like: "Info | None", extractor: str | None) -> "Dataset":
+def read(
+    flags: FileFlags,
+    file: Path,
+    metric: str,
+    like: "Info | None",
+    extractor: str | None,
+    scratch: Path | None = None,
+) -> "Dataset":
     """A collection of images also takes tables and arrays of their features, as `export` writes."""
     from veilsearch.client.files.arrays import ARRAYS
     from veilsearch.client.files.pictures import holds_pictures, read_pictures
@@ -39,9 +46,9 @@ def read(flags: FileFlags, file: Path, metric: str, like: "Info | None", extract
     if extractor is None:
         if like and metric != "graph" and holds_pictures(file):
             raise InvalidInput(f"{like.name} was not created for images; `add` them under a new name")
-        return flags.read(file, metric, like)
+        return flags.read(file, metric, like, scratch)
     if not holds_pictures(file) and Source(file).suffix in TABLES | ARRAYS:
-        return flags.read(file, metric, like)
+        return flags.read(file, metric, like, scratch)
     if flags.ids_file or flags.columns:
         raise InvalidInput("--ids-file and --columns are not for images, whose ids are their paths")
     dataset = read_pictures(file, **flags.for_metadata())

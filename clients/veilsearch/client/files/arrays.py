@@ -28,7 +28,7 @@ def read_array(source: Source) -> Dataset:
 
 def holds_labelled_vectors(source: Source) -> bool:
     """Whether the first lines are each a label and then numbers, between spaces, with no header."""
-    head = LINE_END.split(source.text[: 1 << 20].lstrip("\r\n"), maxsplit=20)
+    head = LINE_END.split(source.head.lstrip("\r\n"), maxsplit=20)
     lines = list(filter(str.strip, head[:-1] or head))
     has_counts = len(lines) > 1 and bool(_COUNTS.fullmatch(lines[0]))
     matches = [_LABELLED.fullmatch(line) for line in lines[has_counts:]]

@@ -164,8 +164,8 @@ def _without_errors(source: Source, row: Row) -> Row:
 
 def _separator(source: Source) -> str:
     """Rows have no common width to go by, so it is the mark that most lines hold."""
-    head = list(filter(None, map(str.strip, source.text[:_HEAD_CHARACTERS].splitlines())))
-    if len(source.text) > _HEAD_CHARACTERS:
+    head = list(filter(None, map(str.strip, source.head[:_HEAD_CHARACTERS].splitlines())))
+    if len(source.head) > _HEAD_CHARACTERS:
         head = head[:-1] or head  # the last line is cut short
     lines_with = {mark: sum(mark in line for line in head) for mark in "\t;,"}
     lines_with[" "] = sum(bool(_NUMBERED_ITEMS.fullmatch(line)) for line in head)

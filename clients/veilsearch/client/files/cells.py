@@ -3,13 +3,15 @@
 import ast
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
+
+from veilsearch.client.files.chunks import Column, chunks_of, mapped
 
 TEXT = np.dtypes.StringDType()
 # The ways to write one bit, in lower case: 1, 1.0, 1e+00 and true, with up to numpy.savetxt's 18 decimals.
@@ -84,66 +86,74 @@ def has_decimal_comma(cell: str) -> bool:
     return "," in cell and bool(comma.fullmatch(cell.strip())) and not point.fullmatch(cell.strip())
 
 
-def parse_numbers(cells: NDArray[Any], *, trust_points: bool = True) -> NDArray[Any]:
-    """Read text cells in the one notation that fits them all: int64 if all are whole, else float64.
+def parse_numbers(cells: Column, *, trust_points: bool = True) -> Any:
+    """Read arrays of text cells in the one notation that fits them all: int64 if all are whole, else float64.
 
     Without `trust_points`, 1.234 is ambiguous unless another cell shows that the point is a decimal one.
     """
     with suppress(ValueError):
-        values = _plainly_written(cells, trust_points).astype(np.float64)
-        if np.isfinite(values).all():
-            return _whole_if_possible(values, cells)
-    flat = cells.ravel().tolist()
-    plain = _in_python_notation(dict.fromkeys(flat))
-    values = np.fromiter(map(float, map(plain.__getitem__, flat)), np.float64, len(flat))
-    if not np.isfinite(values).all():
-        raise BadNumber(flat[np.isfinite(values).argmin()], "is too large a number")
-    return _whole_if_possible(values.reshape(cells.shape), cells)
+        return _whole_if_possible(_plainly_written(cells, trust_points), cells)
+    translation = _notation(cells)
+
+    def parsed(chunk: NDArray[Any]) -> NDArray[np.float64]:
+        flat = chunk.ravel().tolist()
+        numbers = {cell: float(cell.translate(translation)) for cell in set(flat)}
+        values = np.fromiter(map(numbers.__getitem__, flat), np.float64, len(flat))
+        if not np.isfinite(values).all():
+            raise BadNumber(flat[np.isfinite(values).argmin()], "is too large a number")
+        return values.reshape(chunk.shape)
+
+    return _whole_if_possible(mapped(parsed, cells), cells)
 
 
-def _plainly_written(cells: NDArray[Any], trust_points: bool) -> NDArray[Any]:
-    """The cells for NumPy to convert in bulk. Raises ValueError if each must be looked at."""
-
-    def hold(mark: str) -> bool:
-        return bool((np.strings.find(cells, mark) >= 0).any())
-
-    sample = {cell.strip() for cell in cells[:50].ravel()[:1000].tolist()}
+def _plainly_written(cells: Column, trust_points: bool) -> Any:
+    """The numbers, converted by NumPy in bulk. Raises ValueError if each cell must be looked at."""
+    sample = {cell.strip() for cell in np.ravel(cells[:50])[:1000].tolist()}
     point, comma = (all(map(pattern.fullmatch, sample)) for pattern, _ in _NOTATIONS)
-    is_point_settled = point and (trust_points or not comma)
-    if hold("_") or (not is_point_settled and hold(".")):  # Python would read 1_2 as 12
-        raise ValueError
-    return np.strings.replace(cells, ",", ".") if comma and not point else cells
+    doubtful = "_" if point and (trust_points or not comma) else "_."  # Python would read 1_2 as 12
+
+    def parsed(chunk: NDArray[Any]) -> NDArray[np.float64]:
+        if any((np.strings.find(chunk, mark) >= 0).any() for mark in doubtful):
+            raise ValueError
+        values = (np.strings.replace(chunk, ",", ".") if comma and not point else chunk).astype(np.float64)
+        if not np.isfinite(values).all():
+            raise ValueError
+        return values
+
+    return mapped(parsed, cells)
 
 
-def _in_python_notation(cells: Collection[str]) -> dict[str, str]:
-    readings = [
-        {cell: cell.translate(translation) for cell in cells if pattern.fullmatch(cell.strip())}
-        for pattern, translation in _NOTATIONS
-    ]
-    point, comma = readings
-    best = max(readings, key=len)
-    for cell in cells:
-        if cell not in best:
+def _notation(cells: Column) -> dict[int, int | None]:
+    """The translation of the notation that fits most cells. It must fit all, and leave no doubt."""
+
+    def distinct() -> Iterable[str]:
+        return (cell for chunk in chunks_of(cells) for cell in dict.fromkeys(chunk.ravel().tolist()))
+
+    fitting = [sum(1 for cell in distinct() if pattern.fullmatch(cell.strip())) for pattern, _ in _NOTATIONS]
+    pattern, translation = _NOTATIONS[fitting.index(max(fitting))]
+    (_, point), (comma_pattern, comma) = _NOTATIONS
+    for cell in distinct():
+        if not pattern.fullmatch(cell.strip()):
             mixed = "does not use the same decimal mark as the other numbers"
             raise BadNumber(
                 cell, mixed if is_number(cell) else "is not a number. Correct it, or delete the row"
             )
-        if len(point) == len(comma) and point[cell] != comma[cell]:
+        is_either = fitting[0] == fitting[1] and comma_pattern.fullmatch(cell.strip())
+        if is_either and cell.translate(point) != cell.translate(comma):
             raise BadNumber(
                 cell,
                 "has a number such as 1.234, whose mark may stand for decimals or for thousands. "
                 "Save the numbers without thousands marks, or as xlsx",
             )
-    return best
+    return translation
 
 
-def _whole_if_possible(values: NDArray[np.float64], cells: NDArray[Any]) -> NDArray[Any]:
-    if not (values == np.trunc(values)).all():
+def _whole_if_possible(values: Column, cells: Column) -> Any:
+    if not all((chunk == np.trunc(chunk)).all() for chunk in chunks_of(values)):
         return values
-    if np.abs(values).max(initial=0) < 2**53:
-        return values.astype(np.int64)
-    try:
-        return cells.astype(np.int64)  # from the digits, which a float would round
+    is_exact = all(np.abs(chunk).max(initial=0) < 2**53 for chunk in chunks_of(values))
+    try:  # larger numbers come from their digits, which a float would round
+        return mapped(lambda chunk: chunk.astype(np.int64), values if is_exact else cells)
     except (ValueError, OverflowError):
         return values
 

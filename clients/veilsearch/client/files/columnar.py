@@ -6,8 +6,9 @@ import re
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
@@ -16,8 +17,9 @@ import msgspec
 import numpy as np
 
 from veilsearch.client.files.cells import TEXT, name_key
+from veilsearch.client.files.chunks import Chunk, gathered, rows_in_part
 from veilsearch.client.files.source import PARQUET, Source, parquet_parts
-from veilsearch.client.files.table import Column, Table, as_list
+from veilsearch.client.files.table import Table
 from veilsearch.client.inputs.json_values import iso_text
 from veilsearch.client.support.extras import needs_extra
 from veilsearch.client.support.wording import listed
@@ -32,18 +34,19 @@ _FETCHED_AS_IS = re.compile(r"(U?(TINYINT|SMALLINT|INTEGER|BIGINT)|FLOAT|DOUBLE)
 _SQL_TIMESTAMP = re.compile(r'(?<=")\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d+)?(\+00)?(?=")')
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
-Columns = dict[str, Column]
+_FIRST_ROWS = 2048  # which show how large a row is
+
+Columns = dict[str, Chunk]
 
 
 def columnar_table(source: Source, expected: Sequence[str]) -> Table:
     if source.suffix == ".npz":
-        columns = _npz(source, expected)
-    elif source.path.is_dir():
-        columns = _parquet_folder(source)
+        parts = iter([_npz(source, expected)])
     else:
-        columns = _parquet(source)
-    rows = len(next(iter(columns.values())))
-    return Table(source, list(columns), list(columns.values()), range(1, rows + 1), "row")
+        parts = _parquet_folder(source) if source.path.is_dir() else _parquet(source)
+    names = list(first := next(parts))
+    columns = gathered(([part[name] for name in names] for part in chain([first], parts)), source.scratch)
+    return Table(source, names, columns, range(1, len(columns[0]) + 1), "row")
 
 
 def connect_duckdb() -> "duckdb.DuckDBPyConnection":
@@ -64,35 +67,26 @@ def duckdb_path(path: Path) -> str:
     return glob.escape(str(path.absolute()))
 
 
-def _parquet_folder(source: Source) -> Columns:
+def _parquet_folder(source: Source) -> Iterator[Columns]:
     """The files' rows in order of name. A subfolder called `key=value` gives its files that column."""
     if any((source.path / log).exists() for log in ("_delta_log", ".hoodie", "metadata/version-hint.text")):
         raise source.error("the files of a versioned table include deleted rows. Export it to plain Parquet")
-    parts: list[Columns] = []
+    names = None
     for path in parquet_parts(source.path):
-        columns = _parquet(part := Source(path))
-        rows = len(next(iter(columns.values())))
-        for key, value in (
-            name.split("=", 1) for name in path.relative_to(source.path).parent.parts if "=" in name
-        ):
-            cell = "" if value == _NO_PARTITION else unquote(value)
-            columns.setdefault(unquote(key), np.full(rows, cell, TEXT))
-        if parts and (odd := sorted(columns.keys() ^ parts[0].keys())):
-            raise part.error(f"it and the first file differ in {listed(odd)}. Add them one at a time")
-        parts.append(columns)
-    return {name: _joined([columns[name] for columns in parts]) for name in parts[0]}
+        folders = [name.split("=", 1) for name in path.relative_to(source.path).parent.parts if "=" in name]
+        for columns in _parquet(file := Source(path, scratch=source.scratch)):
+            rows = len(next(iter(columns.values())))
+            for key, value in folders:
+                cell = "" if value == _NO_PARTITION else unquote(value)
+                columns.setdefault(unquote(key), np.full(rows, cell, TEXT))
+            names = names or set(columns)
+            if odd := sorted(columns.keys() ^ names):
+                raise file.error(f"it and the first file differ in {listed(odd)}. Add them one at a time")
+            yield columns
 
 
-def _joined(pieces: list[Column]) -> Column:
-    if (
-        all(isinstance(piece, np.ndarray) for piece in pieces)
-        and len({np.asarray(p).dtype for p in pieces}) == 1
-    ):
-        return np.concatenate(pieces)
-    return [value for piece in pieces for value in as_list(piece)]
-
-
-def _parquet(source: Source) -> Columns:
+def _parquet(source: Source) -> Iterator[Columns]:
+    """The file in one or more runs of rows."""
     import duckdb
 
     with tempfile.TemporaryDirectory() as folder, connect_duckdb() as database:
@@ -105,20 +99,28 @@ def _parquet(source: Source) -> Columns:
             path.write_bytes(source.content())
         try:
             database.execute("SET TimeZone = 'UTC'")
-            file = database.read_parquet(duckdb_path(path), hive_partitioning=False)
-            types = list(map(str, file.types))
-            # Columns go by position, so that no name enters the SQL.
-            select = [
-                f"#{i} AS c{i}"
-                if _FETCHED_AS_IS.fullmatch(kind)
-                else f"coalesce(to_json(#{i})::VARCHAR, 'null') AS c{i}"
-                for i, kind in enumerate(types, 1)
-            ]
-            arrays = file.project(", ".join(select)).fetchnumpy().values()
+            yield from _parquet_runs(source, database, duckdb_path(path))
         except duckdb.Error as error:
             reason = str(error).splitlines()[0]
             raise source.error(f"this is not a readable Parquet file ({reason})") from None
-        columns = {}
+
+
+def _parquet_runs(source: Source, database: "duckdb.DuckDBPyConnection", path: str) -> Iterator[Columns]:
+    file = database.read_parquet(path, hive_partitioning=False)
+    types = list(map(str, file.types))
+    # Columns are renamed by position, so that no name enters the SQL or hides DuckDB's `file_row_number`.
+    aliases = [f"c{position}" for position in range(len(types))]
+    select = [
+        alias if _FETCHED_AS_IS.fullmatch(kind) else f"coalesce(to_json({alias})::VARCHAR, 'null') AS {alias}"
+        for alias, kind in zip(aliases, types, strict=True)
+    ]
+    query = (
+        f"SELECT {', '.join(select)} FROM read_parquet(?, hive_partitioning = false) t({', '.join(aliases)})"
+        " WHERE file_row_number >= ? AND file_row_number < ?"
+    )
+
+    def run(start: int, rows: int) -> Columns:
+        arrays, columns = database.execute(query, [path, start, start + rows]).fetchnumpy().values(), {}
         for name, kind, values in zip(file.columns, types, arrays, strict=True):
             try:
                 columns[name] = _parquet_column(values, kind)
@@ -128,8 +130,14 @@ def _parquet(source: Source) -> Columns:
                 ) from None
         return columns
 
+    total = len(file)
+    step = total
+    if source.scratch and total > _FIRST_ROWS:
+        step = rows_in_part(list(run(0, _FIRST_ROWS).values()))
+    return (run(start, step) for start in range(0, total or 1, step or 1))
 
-def _parquet_column(values: Any, kind: str) -> Column:
+
+def _parquet_column(values: Any, kind: str) -> Chunk:
     if _FETCHED_AS_IS.fullmatch(kind):
         is_plain = values.dtype != object and not np.ma.is_masked(values)
         return np.asarray(values) if is_plain else list(values.tolist())
@@ -177,7 +185,7 @@ def _npz(source: Source, expected: Sequence[str]) -> Columns:
     return {name: _npz_column(array) for name, array in arrays.items() if not asked or len(array) == asked[0]}
 
 
-def _npz_column(array: np.ndarray[Any, Any]) -> Column:
+def _npz_column(array: np.ndarray[Any, Any]) -> Chunk:
     if array.dtype.kind in "iuf" and array.ndim <= 2:
         return array if array.ndim == 1 else list(array)
     if array.dtype.kind == "M" and array.ndim == 1:

@@ -1,5 +1,6 @@
 """Reads objects that are two lists, which is signatures and graphs, from a table with a column for each."""
 
+from veilsearch.client.files.chunks import mapped
 from veilsearch.client.files.dataset import Dataset, Kind
 from veilsearch.client.files.roles import Choice, expand
 from veilsearch.client.files.source import Source
@@ -26,7 +27,7 @@ def read_compound(source: Source, kind: Kind, choice: Choice) -> Dataset:
     packed = table.find("metadata")
     others = [name for name in table.names if name not in (*names, id_column, packed)]
     return Dataset(
-        list(zip(firsts, seconds, strict=True)),
+        mapped(lambda *chunks: list(zip(*chunks, strict=True)), firsts, seconds),
         kind,
         counted(len(table), kind),
         table_ids(table, id_column) if id_column else None,

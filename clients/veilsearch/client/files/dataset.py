@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
+from veilsearch.client.files.chunks import Column
+
 # vector: a row of a 2-D array; text: a str; set: a set of items; categories: a list of str;
 # signature: points and weights; graph: node labels and edges; image: a path.
 Kind = Literal["vector", "text", "set", "categories", "signature", "graph", "image"]
@@ -28,11 +30,11 @@ def kinds_for(metric: str) -> tuple[Kind, ...]:
 class Dataset:
     """The records of one file. Its `repr` shows none of them."""
 
-    objects: NDArray[Any] | list[Any] = field(repr=False)
+    objects: Column = field(repr=False)
     kind: Kind
     summary: str
-    ids: list[str] | None = field(default=None, repr=False)
-    metadata: list[dict[str, Any]] | None = field(default=None, repr=False)
+    ids: Sequence[str] | None = field(default=None, repr=False)
+    metadata: Sequence[dict[str, Any]] | None = field(default=None, repr=False)
     columns: list[str] | None = field(default=None, repr=False)  # the names of the object's columns
     ignored: Sequence[str] = field(default=(), repr=False)  # the columns that were given no role
     kept: NDArray[Any] | None = field(default=None, repr=False)  # which rows were read, if some were skipped

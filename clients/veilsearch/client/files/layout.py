@@ -5,20 +5,18 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, filterfalse, islice
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.files.cells import TEXT, count_filled, has_decimal_comma, is_number, tidy, unguard
+from veilsearch.client.files.chunks import CELL_BYTES, Column, chunks_of, gathered, in_parts, mapped
 from veilsearch.client.files.headers import after_titles, is_header, name_keys
 from veilsearch.client.files.source import Row, Source
-from veilsearch.client.files.table import Column, Table
+from veilsearch.client.files.table import Table
 from veilsearch.client.support.wording import counted
 
 SAMPLE_ROWS = 50
-_CHUNK_ROWS = 256
 _TOTAL = re.compile(r"(((grand|sub)[ -]?)?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
 
 
@@ -47,31 +45,33 @@ def find_table(
     # Files that were joined repeat their header. One name, or numbers, could also be a record.
     if has_header and count_filled(first) > 1 and not all(map(is_number, first)):
         body = filterfalse(lambda row: row[1] == first, body)
-    cells = np.concatenate(list(_chunks(source, body, sample[start], places, unit)))
+    parts = in_parts(_of_one_width(source, body, sample[start], places, unit), _row_bytes)
+    # Arrays take a quarter of the memory of lists of strings.
+    columns = gathered(
+        (list(np.array(part, TEXT).reshape(-1, len(first)).T) for part in parts), source.scratch
+    )
     header = [tidy(cell) if has_header else "" for cell in first]
-    kept = [i for i, name in enumerate(header) if name or (np.strings.strip(cells[:, i]) != "").any()]
+    kept = [i for i, name in enumerate(header) if name or _has_cells(columns[i])]
     names = [header[i] or f"column{position}" for position, i in enumerate(kept, 1)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise source.error(f"two columns are called {repeated[0]!r}. Rename one", f"{unit} {place}")
 
-    table = Table(source, names, [cells[:, i] for i in kept], places, unit, has_header)
+    table = Table(source, names, [columns[i] for i in kept], places, unit, has_header)
     table.trust_points = not any(has_decimal_comma(cell) for _, row in sample for cell in row)
     table.notes.append(f"header on {unit} {place}" if has_header else "no header")
     if start and not has_header:
         table.notes.append(f"titles above {unit} {place} left out")
-    if _is_export(table):
-        table.columns = [_as_exported(column, guarded=unit == "line") for column in table.columns]
+    if _is_export(table):  # its text is exact: nothing is trimmed, and only our own guard is taken off
+        table.columns = [mapped(_unguarded if unit == "line" else list, column) for column in table.columns]
     elif len(table) > 1 and len(names) > 1:
         _drop_total(table)
     return table
 
 
-def _chunks(
+def _of_one_width(
     source: Source, rows: Iterator[Row], first: Row, places: "array[int]", unit: str
-) -> Iterator[NDArray[Any]]:
-    """Pack the rows into arrays, which take a quarter of the memory of lists of strings."""
+) -> Iterator[list[str]]:
     width = len(first[1])
-    chunk: list[list[str]] = []
     for place, cells in rows:
         if len(cells) != width:
             if not count_filled(cells):
@@ -84,21 +84,26 @@ def _chunks(
                 )
             del cells[width:]
         places.append(place)
-        chunk.append(cells)
-        if len(chunk) == _CHUNK_ROWS:
-            yield np.array(chunk, TEXT)
-            chunk.clear()
-    yield np.array(chunk, TEXT).reshape(-1, width)
+        yield cells
+
+
+def _row_bytes(cells: list[str]) -> int:
+    return len("".join(cells)) + CELL_BYTES * len(cells)
+
+
+def _has_cells(column: Column) -> bool:
+    return any((np.strings.strip(chunk) != "").any() for chunk in chunks_of(column))
 
 
 def _is_export(table: Table) -> bool:
     is_framed = table.names[:1] == ["id"] and table.names[-1] == "metadata"
-    return is_framed and bool(np.strings.startswith(table.columns[-1], "{").all())
+    return is_framed and all(
+        np.strings.startswith(chunk, "{").all() for chunk in chunks_of(table.columns[-1])
+    )
 
 
-def _as_exported(column: Column, *, guarded: bool) -> list[str]:
-    """An export's text is exact: nothing in it is trimmed, and only our own guard is taken off."""
-    return list(map(unguard, column)) if guarded else list(column)
+def _unguarded(cells: Iterable[str]) -> list[str]:
+    return list(map(unguard, cells))
 
 
 def _drop_total(table: Table) -> None:
@@ -106,7 +111,7 @@ def _drop_total(table: Table) -> None:
     label = next((cell for cell in last if cell), "")
     if not _TOTAL.fullmatch(label) or any(cell and cell != label and not is_number(cell) for cell in last):
         return
-    if label in table.columns[last.index(label)][:-1]:
+    if label in islice(table.columns[last.index(label)], len(table) - 1):
         return  # one of the column's categories
     if not any(cell and _ends_in_sum(table, name) for name, cell in zip(table.names, last, strict=True)):
         raise table.error(
@@ -119,8 +124,9 @@ def _drop_total(table: Table) -> None:
 
 def _ends_in_sum(table: Table, name: str) -> bool:
     try:
-        *parts, total = values = [value or 0 for value in table.values(name)]
+        values = table.values(name)
     except InvalidInput:  # not numbers throughout
         return False
-    is_numeric = not any(isinstance(value, str) for value in values)
-    return is_numeric and total != 0 and bool(np.isclose(sum(parts), total, rtol=1e-6))
+    if any(value and isinstance(value, str) for value in values) or not (total := values[-1]):
+        return False
+    return bool(np.isclose(sum(value or 0 for value in islice(values, len(values) - 1)), total, rtol=1e-6))

@@ -6,11 +6,10 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from veilsearch.client.files.arrays import ARRAYS, holds_labelled_vectors, read_array, read_labelled_vectors
 from veilsearch.client.files.baskets import holds_baskets, load_baskets
 from veilsearch.client.files.cells import name_key
+from veilsearch.client.files.chunks import dtype_of, marked
 from veilsearch.client.files.compound import COMPOUND_COLUMNS, read_compound
 from veilsearch.client.files.dataset import Dataset, Kind, kinds_for
 from veilsearch.client.files.graphs import read_graph_folder
@@ -39,6 +38,7 @@ def read_objects(
     sheet_name: str | None = None,
     text_columns: Sequence[str] | None = None,
     skip_incomplete: bool = False,
+    scratch: Path | None = None,
 ) -> Dataset:
     """Read a file's records as objects that `metric` takes.
 
@@ -47,11 +47,14 @@ def read_objects(
     the first row is a header, where the file does not show it. `sheet_name` chooses a workbook's
     sheet. `text_columns` are metadata that stays text, whatever it looks like. `skip_incomplete` leaves
     out, and counts in the summary, a table's rows that lack a part of the object.
+
+    With a `scratch` folder, a long CSV, JSON Lines or Parquet table waits there, sealed, and not in memory.
+    Its objects, ids and metadata are then sequences that are best read in order.
     """
     if metric == "graph" and Path(path).is_dir() and not parquet_parts(Path(path)):
         dataset = read_graph_folder(Path(path), encoding)
     else:
-        source = Source(path, encoding, header, sheet_name)
+        source = Source(path, encoding, header, sheet_name, scratch)
         if source.suffix in WORKBOOKS:
             sheet_name = None  # otherwise it is meant for the file of ids or of metadata
         # With a metadata file beside a file that has no columns, --metadata-columns chooses from the former.
@@ -112,7 +115,7 @@ def _is_word_list(source: Source, kinds: Sequence[Kind]) -> bool:
     """Phrases may hold commas, but tabs or an `id` column make a table, as any separator does for hamming."""
     if (separator := find_separator(source)) is None:
         return True
-    first_line = LINE_END.split(source.text.lstrip(), maxsplit=1)[0]
+    first_line = LINE_END.split(source.head.lstrip(), maxsplit=1)[0]
     return kinds == ("text",) and separator != "\t" and "id" not in map(name_key, first_line.split(separator))
 
 
@@ -131,8 +134,8 @@ def _check(source: Source, dataset: Dataset, metric: str, kinds: Sequence[Kind],
             )
             raise source.error(f"it has {widths}")
         dataset.columns = list(choice.match_columns)
-    if metric == "jaccard" and isinstance(objects, np.ndarray):
-        are_bits = ((objects == 0) | (objects == 1)).all(axis=1)
+    if metric == "jaccard" and dtype_of(objects) is not None:
+        are_bits = marked(lambda chunk: ((chunk == 0) | (chunk == 1)).all(axis=1), objects)
         if not are_bits.all():
             raise source.error("jaccard takes vectors of 0 and 1 only", f"record {are_bits.argmin() + 1}")
     if metric in ("hamming", "bits") and dataset.kind == "text":
@@ -148,15 +151,16 @@ def _check(source: Source, dataset: Dataset, metric: str, kinds: Sequence[Kind],
             raise source.unclear_first_row(
                 "its first row may be a header or a hash. Say which with --header or --no-header"
             )
+        first = len(objects[0])
         for number, text in enumerate(objects, 1):
-            if len(text) != len(objects[0]):
-                lengths = f"{counted(len(text), 'character')}, and the first has {len(objects[0])}"
+            if len(text) != first:
+                lengths = f"{counted(len(text), 'character')}, and the first has {first}"
                 raise source.error(f"{lengths}. The metric {metric} needs equal lengths", f"record {number}")
 
 
 def _by_row(
-    source: Source, read: Callable[[Source, int], list[Any]], dataset: Dataset, what: str
-) -> list[Any]:
+    source: Source, read: Callable[[Source, int], Sequence[Any]], dataset: Dataset, what: str
+) -> Sequence[Any]:
     rows = len(dataset if dataset.kept is None else dataset.kept)
     values = read(source, rows)
     if len(values) != rows:
@@ -168,11 +172,11 @@ def _by_row(
     return values if dataset.kept is None else list(compress(values, dataset.kept))
 
 
-def _read_ids(source: Source, count: int) -> list[str]:
+def _read_ids(source: Source, count: int) -> Sequence[str]:
     if source.suffix == ".npy":
         return [str(value) for value in read_array(source).objects[0]]
     if source.suffix not in TABLES:
-        ids: list[str] = list(read_words(source).objects)
+        ids: Sequence[str] = list(read_words(source).objects)
         return ids[1:] if len(ids) == count + 1 and name_key(ids[0]) == "id" else ids
     table = load_table(source, needs_header=True)
     name = table.names[0] if len(table.names) == 1 else table.resolve("id")
@@ -190,7 +194,7 @@ def _read_ids(source: Source, count: int) -> list[str]:
 
 def _read_metadata(
     source: Source, names: Sequence[str] | None, text_columns: Sequence[str]
-) -> list[dict[str, Any]]:
+) -> Sequence[dict[str, Any]]:
     table = load_table(source, names or (), needs_header=True)
     if not table.has_header:
         raise source.error("metadata needs a header, or JSON objects, to name its fields")

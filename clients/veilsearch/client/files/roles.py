@@ -94,7 +94,7 @@ def refuse_hidden_ids(table: Table, names: list[str]) -> None:
             )
 
 
-def count_up(cells: list[str]) -> bool:
+def count_up(cells: Sequence[str]) -> bool:
     start = int(cells[0][:18]) if cells[0].isdecimal() else 0
     return all(cell == str(number) for number, cell in enumerate(cells, start))
 

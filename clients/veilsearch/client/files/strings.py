@@ -29,7 +29,7 @@ def _is_fastq(lines: list[str]) -> bool:
 
 def holds_fasta(source: Source, *, is_table: bool) -> bool:
     """For a file that is not called FASTA. --header or --no-header makes one in doubt a list or a table."""
-    head = source.text[:_HEAD_CHARACTERS]
+    head = source.head[:_HEAD_CHARACTERS]
     lines = list(filter(None, map(str.strip, LINE_END.split(head))))
     if not is_table and next((line for line in lines if not line.startswith(_COMMENT)), "").startswith(">"):
         return True

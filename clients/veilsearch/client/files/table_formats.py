@@ -3,15 +3,17 @@
 import csv
 import io
 import re
+from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import msgspec
 
 from veilsearch.client.files.cells import is_number
+from veilsearch.client.files.chunks import CELL_BYTES, Column, chunks_of, gathered, in_parts
 from veilsearch.client.files.columnar import COLUMNAR, columnar_table
 from veilsearch.client.files.layout import SAMPLE_ROWS, find_table
 from veilsearch.client.files.source import Row, Source, StrPath, line_after
@@ -56,7 +58,7 @@ def load_table(source: Source, expected: Sequence[str] = (), *, needs_header: bo
 
 def separator_line(source: Source) -> str | None:
     """The separator that a first line such as `sep=;` declares to Excel."""
-    declared = _SEPARATOR_LINE.match(source.text)
+    declared = _SEPARATOR_LINE.match(source.head)
     return declared[1] if declared else None
 
 
@@ -64,12 +66,12 @@ def find_separator(source: Source) -> str | None:
     """The separator that splits most of the first lines alike, or None if they have one cell each."""
     if declared := separator_line(source):
         return declared
-    head = source.text[: 1 << 20]
+    head = source.head
 
     def agreement(separator: str) -> int:
         widths: Counter[int] = Counter()
         with suppress(csv.Error):
-            rows = filter(None, _reader(head, separator))
+            rows = filter(None, _reader([head], separator))
             widths.update(len(cells) for cells in islice(rows, SAMPLE_ROWS))
         single = widths.pop(1, 0)
         return max(widths.values()) if widths and widths.total() >= single / 2 else 0
@@ -84,7 +86,7 @@ def find_separator(source: Source) -> str | None:
 
 
 def delimited_rows(source: Source, separator: str) -> Iterator[Row]:
-    reader = _reader(source.text, separator)
+    reader = _reader((block for _, block in source.blocks()), separator)
     if separator_line(source):
         next(reader)
     line = reader.line_num
@@ -99,10 +101,11 @@ def delimited_rows(source: Source, separator: str) -> Iterator[Row]:
         raise source.error(message, f"line {line + 1}") from None
 
 
-def _reader(text: str, separator: str) -> Any:
+def _reader(blocks: Iterable[str], separator: str) -> Any:
     csv.field_size_limit(2**31 - 1)  # the default is smaller than one object may be
-    lines = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")  # a quarter of a StringIO's size
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    # Each of these takes a quarter of a StringIO's memory.
+    files = (io.TextIOWrapper(io.BytesIO(block.encode()), "utf-8", newline="") for block in blocks)
+    return csv.reader(chain.from_iterable(files), delimiter=separator, skipinitialspace=True, strict=True)
 
 
 def _json_table(source: Source) -> Table:
@@ -112,34 +115,48 @@ def _json_table(source: Source) -> Table:
     if not all(isinstance(row, dict) for row in rows):
         return Table(source, ["column1"], [rows], places, unit, has_header=False)
     names = list(dict.fromkeys(name for row in rows for name in row))
-    return Table(source, names, [[row.get(name) for row in rows] for name in names], places, unit)
+    parts = ([[row.get(name) for row in chunk] for name in names] for chunk in chunks_of(rows))
+    return Table(source, names, gathered(parts, source.scratch), places, unit)
 
 
-def _json_rows(source: Source) -> tuple[Sequence[int], list[Any], str]:
-    if re.match(r'\s*\[\s*([\[{]|"|\n)', source.text):
+def _json_rows(source: Source) -> tuple[Sequence[int], Column, str]:
+    if re.match(r'\s*\[\s*([\[{]|"|\n)', source.head) and not _has_list_a_line(source):
         try:
             rows = msgspec.json.decode(source.text)
         except (msgspec.DecodeError, RecursionError) as error:
-            if not source.lines()[0][1].endswith("]"):  # otherwise it may be one list a line
+            if not next(source.lines())[1].endswith("]"):  # otherwise it may be one list a line
                 _refuse_nan(source)
                 raise source.error(f"this is not one whole JSON array ({error})") from None
         else:
             if source.suffix == ".json" or all(isinstance(row, dict | list) for row in rows):
                 return range(1, len(rows) + 1), rows, "item"
-    lines = source.lines()
-    rows = []
-    for number, line in lines:
+    places = array("q")
+
+    def decoded(number: int, line: str) -> Any:
+        places.append(number)
         try:
-            rows.append(msgspec.json.decode(line))
+            return msgspec.json.decode(line)
         except (msgspec.DecodeError, RecursionError) as error:
             _refuse_nan(source)
             raise source.error(f"this is not one whole JSON value ({error})", f"line {number}") from None
-    return [number for number, _ in lines], rows, "line"
+
+    parts = in_parts(source.lines(), lambda line: len(line[1]) + CELL_BYTES * (line[1].count(",") + 1))
+    [rows] = gathered(([[decoded(*line) for line in part]] for part in parts), source.scratch)
+    return places, rows, "line"
+
+
+def _has_list_a_line(source: Source) -> bool:
+    """Whether the first line is a whole value and more follow, so that the file cannot be one array."""
+    first, *others = islice(source.lines(), 2)
+    with suppress(msgspec.DecodeError, RecursionError):
+        return bool(others) and isinstance(msgspec.json.decode(first[1]), list)
+    return False
 
 
 def _refuse_nan(source: Source) -> None:
     """Python's json module writes these words, although JSON lacks them."""
-    for match in _STRING_OR_NAN.finditer(source.text):
-        if match[1]:
-            place = line_after(source.text[: match.end()])
-            raise source.error(f"{match[1]} is not a value in JSON. Write null in its place", place)
+    for first, block in source.blocks():
+        for match in _STRING_OR_NAN.finditer(block):
+            if match[1]:
+                place = line_after(block[: match.end()], first)
+                raise source.error(f"{match[1]} is not a value in JSON. Write null in its place", place)

@@ -2,19 +2,19 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from veilsearch.client.files.cells import BIT_STRING, BITS, is_number, name_key
+from veilsearch.client.files.chunks import Column, chunks_of, mapped
 from veilsearch.client.files.dataset import Dataset, Kind
 from veilsearch.client.files.roles import DISTINCT_ROWS, Choice, Roles, assign_roles, refuse_hidden_ids
 from veilsearch.client.files.table import FILL_OR_SKIP, Table
 from veilsearch.client.support.wording import counted, listed
-
-Objects = NDArray[Any] | list[Any]
 
 _ITEM_NAME = re.compile(r"item\d+")
 
@@ -44,7 +44,7 @@ def table_dataset(table: Table, kinds: Sequence[Kind], choice: Choice, metric: s
     notes += [f"metadata from {listed(roles.metadata)}"] if roles.metadata else []
     notes += [f"ignoring {listed(roles.ignored)}"] if roles.ignored else []
     # A column that holds whole objects, or is only called by their kind, names no part of them.
-    is_bit_string = kind == "vector" and np.shape(objects)[1] != len(names)
+    is_bit_string = kind == "vector" and len(objects) > 0 and len(objects[0]) != len(names)
     is_whole = lists is not None or names == [kind] or kind == "set" or is_bit_string
     is_named = table.has_header and not is_whole
     return Dataset(
@@ -59,7 +59,7 @@ def table_dataset(table: Table, kinds: Sequence[Kind], choice: Choice, metric: s
     )
 
 
-def table_ids(table: Table, name: str) -> list[str]:
+def table_ids(table: Table, name: str) -> Sequence[str]:
     ids = table.text(name)
     if "" in ids and (empty := table.empty(name)).any():
         raise table.error(
@@ -70,24 +70,27 @@ def table_ids(table: Table, name: str) -> list[str]:
 
 def table_metadata(
     table: Table, names: list[str], packed: str | None, text_columns: Sequence[str]
-) -> list[dict[str, Any]] | None:
+) -> Sequence[dict[str, Any]] | None:
     """One JSON object a row. An empty cell gives no key."""
     if not names and not packed:
         return None
-    metadata = (table.nested(packed, dict) if packed else None) or [{} for _ in range(len(table))]
     as_text = set(map(name_key, text_columns))
-    for name in names:
-        for fields, value in zip(
-            metadata, table.values(name, as_text=name_key(name) in as_text), strict=True
-        ):
-            if value is not None:
-                fields[name] = value
-    return metadata
+    packs = table.nested(packed, dict) if packed else None
+    columns = [table.values(name, as_text=name_key(name) in as_text) for name in names]
+
+    def documents(metadata: list[dict[str, Any]], *chunks: list[Any]) -> list[dict[str, Any]]:
+        for name, chunk in zip(names, chunks, strict=True):
+            for fields, value in zip(metadata, chunk, strict=True):
+                if value is not None:
+                    fields[name] = value
+        return metadata
+
+    return mapped(documents, packs or mapped(lambda chunk: [{} for _ in chunk], table.columns[0]), *columns)
 
 
 def _skip_incomplete(table: Table, names: list[str], *, is_text: bool) -> NDArray[np.bool_]:
     """Leave out the rows that lack a part of the object, and return which were kept."""
-    kept: NDArray[np.bool_] = ~np.any(list(map(table.empty if is_text else table.missing, names)), axis=0)
+    kept: NDArray[np.bool_] = ~reduce(np.logical_or, map(table.empty if is_text else table.missing, names))
     if not kept.any():
         raise table.source.error("every row is incomplete. Leave out the empty columns with --columns")
     table.notes.append(f"{counted(len(table) - int(kept.sum()), 'incomplete row')} left out")
@@ -95,11 +98,11 @@ def _skip_incomplete(table: Table, names: list[str], *, is_text: bool) -> NDArra
     return kept
 
 
-def _no_objects(kind: Kind, width: int) -> Objects:
+def _no_objects(kind: Kind, width: int) -> Column:
     return np.empty((0, width)) if kind == "vector" else []
 
 
-def _from_cells(table: Table, roles: Roles, kinds: Sequence[Kind], is_binary: bool) -> tuple[Kind, Objects]:
+def _from_cells(table: Table, roles: Roles, kinds: Sequence[Kind], is_binary: bool) -> tuple[Kind, Column]:
     """`is_binary` says that the metric takes vectors only as bits."""
     names = roles.object
     if len(names) == 1 and "text" in kinds:
@@ -119,7 +122,7 @@ def _from_cells(table: Table, roles: Roles, kinds: Sequence[Kind], is_binary: bo
         )
     columns = [table.text(name) for name in names]
     is_hamming = "vector" in kinds and "set" not in kinds  # to jaccard, numbers beyond bits are categories
-    if is_hamming and all(map(is_number, filter(None, set().union(*columns)))):
+    if is_hamming and all(map(is_number, filter(None, _distinct(*columns)))):
         return "vector", table.numbers(names)
     if "set" in kinds and len(names) == 1:
         raise table.source.error(f'column {names[0]!r} does not hold lists of items, written as ["a", "b"]')
@@ -133,14 +136,19 @@ def _from_cells(table: Table, roles: Roles, kinds: Sequence[Kind], is_binary: bo
             )
         _refuse_text_columns(table, [name for name in names if table.nested(name, list) is not None])
         _refuse_labels(table, names, columns)
-    return "categories", [list(row) for row in zip(*columns, strict=True)]
+    return "categories", mapped(lambda *chunks: list(map(list, zip(*chunks, strict=True))), *columns)
+
+
+def _distinct(*columns: Sequence[str]) -> Iterator[str]:
+    """Each cell at least once."""
+    return (cell for column in columns for chunk in chunks_of(column) for cell in set(chunk))
 
 
 def _item_columns(names: list[str]) -> list[str]:
     return [name for name in names if _ITEM_NAME.fullmatch(name_key(name))]
 
 
-def _baskets(table: Table, roles: Roles, kinds: Sequence[Kind]) -> list[set[str]] | None:
+def _baskets(table: Table, roles: Roles, kinds: Sequence[Kind]) -> Column | None:
     """Columns called Item 1, Item 2 and so on hold baskets, if some rows leave the last one empty."""
     items = _item_columns(roles.object)
     if len(items) < 2 or ("categories" in kinds and all(table.text(items[-1]))):
@@ -152,27 +160,34 @@ def _baskets(table: Table, roles: Roles, kinds: Sequence[Kind]) -> list[set[str]
             f"beside the items there is {listed(others)}. Set it aside with --id-column or "
             "--metadata-columns, or list the object's columns with --columns"
         )
-    return [set(row) - {""} for row in zip(*map(table.text, items), strict=True)]
+    return mapped(
+        lambda *chunks: [set(row) - {""} for row in zip(*chunks, strict=True)], *map(table.text, items)
+    )
 
 
-def _bits(table: Table, names: list[str]) -> NDArray[np.uint8] | None:
+def _bits(table: Table, names: list[str]) -> Column | None:
     """Fingerprints, from columns of bits or from one column of strings such as 01101000."""
-    matrix = np.empty((len(table), len(names)), np.uint8)
-    for position, name in enumerate(names):
-        cells = table.text(name)
+    columns = []
+    for name in names:
+        columns.append(cells := table.text(name))
         if len(names) == 1 and all(map(BIT_STRING.fullmatch, cells)):
             _refuse_ragged(table, name, cells)
-            digits = np.frombuffer("".join(cells).encode(), np.uint8).reshape(len(cells), -1)
-            return digits - np.uint8(ord("0"))
-        try:
-            bits = {cell: BITS[cell.lower()] for cell in set(cells)}
-        except KeyError:
+            return mapped(_digits, cells)
+        if not _are_bits(cells):
             return None
-        matrix[:, position] = list(map(bits.__getitem__, cells))
-    return matrix
+    return mapped(lambda *chunks: np.stack(list(map(_as_bits, chunks)), axis=1), *columns)
 
 
-def _strings(table: Table, name: str) -> list[str]:
+def _digits(cells: list[str]) -> NDArray[np.uint8]:
+    return np.frombuffer("".join(cells).encode(), np.uint8).reshape(len(cells), -1) - np.uint8(ord("0"))
+
+
+def _as_bits(cells: list[str]) -> NDArray[np.uint8]:
+    bits = {cell: BITS[cell.lower()] for cell in set(cells)}
+    return np.fromiter(map(bits.__getitem__, cells), np.uint8, len(cells))
+
+
+def _strings(table: Table, name: str) -> Column:
     strings = table.text(name)
     if "" in strings and (empty := table.empty(name)).any():
         raise table.error(f"column {name!r} is empty. {FILL_OR_SKIP}", int(empty.argmax()))
@@ -195,7 +210,7 @@ def _refuse_text_columns(table: Table, names: list[str]) -> None:
         )
 
 
-def _refuse_labels(table: Table, names: list[str], columns: list[list[str]]) -> None:
+def _refuse_labels(table: Table, names: list[str], columns: Sequence[Sequence[str]]) -> None:
     """Stop at text beside a fingerprint, or at a first column that is different in every row."""
     labels = [name for name, column in zip(names, columns, strict=True) if not _are_bits(column)]
     if 4 * len(labels) >= len(names):
@@ -207,7 +222,7 @@ def _refuse_labels(table: Table, names: list[str], columns: list[list[str]]) -> 
         )
 
 
-def _refuse_damaged_bits(table: Table, names: list[str], columns: list[list[str]]) -> None:
+def _refuse_damaged_bits(table: Table, names: list[str], columns: Sequence[Sequence[str]]) -> None:
     """One bad cell would turn fingerprints into categories, whose zeros count as shared."""
     if any(2 * sum(not cell or cell.lower() in BITS for cell in column) <= len(table) for column in columns):
         return
@@ -222,18 +237,19 @@ def _refuse_damaged_bits(table: Table, names: list[str], columns: list[list[str]
                 )
 
 
-def _are_bits(cells: list[str]) -> bool:
-    return all(cell.lower() in BITS for cell in set(cells))
+def _are_bits(cells: Sequence[str]) -> bool:
+    return all(cell.lower() in BITS for cell in _distinct(cells))
 
 
-def _refuse_ragged(table: Table, name: str, objects: list[Any]) -> None:
+def _refuse_ragged(table: Table, name: str, objects: Sequence[Any]) -> None:
+    first = len(objects[0])
     for row, items in enumerate(objects):
-        if len(items) != len(objects[0]):
-            lengths = f"{counted(len(items), 'value')}, and the first row has {len(objects[0])}"
+        if len(items) != first:
+            lengths = f"{counted(len(items), 'value')}, and the first row has {first}"
             raise table.error(f"column {name!r} has {lengths}", row)
 
 
-def _from_lists(table: Table, name: str, lists: list[Any], kinds: Sequence[Kind]) -> tuple[Kind, Objects]:
+def _from_lists(table: Table, name: str, lists: Sequence[Any], kinds: Sequence[Kind]) -> tuple[Kind, Column]:
     kind = _kind_of_lists(name, lists, kinds)
     for row, items in enumerate(lists) if "vector" in kinds and "set" not in kinds else ():
         if isinstance(items, list) and "..." in items and len(set(map(type, items))) > 1:
@@ -243,19 +259,19 @@ def _from_lists(table: Table, name: str, lists: list[Any], kinds: Sequence[Kind]
                 row,
             )
     if kind == "set":
-        sets = [items.tolist() if isinstance(items, np.ndarray) else items for items in lists]
+        sets = mapped(lambda chunk: [i.tolist() if isinstance(i, np.ndarray) else i for i in chunk], lists)
         for row, items in enumerate(sets):
             if not all(isinstance(item, str | int | float) for item in items):
                 raise table.error(f"an item in column {name!r} is neither text nor a number", row)
-        return kind, list(map(set, sets))
+        return kind, mapped(lambda chunk: list(map(set, chunk)), sets)
     _refuse_ragged(table, name, lists)
     if kind == "categories":
-        return kind, [list(map(str, items)) for items in lists]
+        return kind, mapped(lambda chunk: [list(map(str, items)) for items in chunk], lists)
     for row, items in enumerate(lists):
         if not _is_vector(items):
             fix = FILL_OR_SKIP if table.missing(name)[row] else "Correct it, or delete the row"
             raise table.error(f"column {name!r} holds something other than finite numbers. {fix}", row)
-    return kind, np.array(lists)
+    return kind, mapped(np.array, lists)
 
 
 def _is_vector(items: Any) -> bool:
@@ -264,7 +280,7 @@ def _is_vector(items: Any) -> bool:
     return set(map(type, items)) <= {int, float, bool} and all(abs(item) < math.inf for item in items)
 
 
-def _kind_of_lists(name: str, lists: list[Any], kinds: Sequence[Kind]) -> Kind:
+def _kind_of_lists(name: str, lists: Sequence[Any], kinds: Sequence[Kind]) -> Kind:
     for kind in kinds:
         if len(kinds) == 1 or name == kind:  # an export calls the column by its kind
             return kind
