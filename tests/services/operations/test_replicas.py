@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from testkit import crashing, crowding, subjects
+from testkit import crashing, crowding, histories, subjects
 from veilsearch.client import Client, IntegrityError, InvalidInput, Unavailable
 from veilsearch.client.transport.location import Location
 from veilsearch.client.transport.meter import Meter
@@ -186,3 +186,11 @@ def test_a_database_that_is_down_is_named_without_its_password(scaled, key, capf
     log = capfd.readouterr().err
     assert "UNAVAILABLE" in log
     assert database.password not in f"{caught.value} {log} {services.settings!r}"
+
+
+@pytest.mark.slow
+def test_a_history_on_two_replicas_is_linearizable(scaled, tmp_path, monkeypatch):
+    settings, _ = scaled
+    with Services(**settings) as one, Services(**settings) as two:
+        location = f"{one.location},{two.address}"
+        histories.run(location, tmp_path, "ehi", 0, monkeypatch, processes=2, threads=2, calls=15, kills=1)

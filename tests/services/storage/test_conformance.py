@@ -253,3 +253,20 @@ def test_killing_a_replica_loses_no_acknowledged_write(site, start):
     if site.database:  # nothing is left in the bucket that the tables do not know
         writer.commit(purge=True)
         assert sum(map(len, site.bulk().values())) == sum(map(len, live + live[1:]))
+
+
+def test_abandoning_a_lease_frees_its_uploads_and_nothing_else(site, start):
+    writer, [kept, waiting, given_up] = start(site.open(cache_bytes=0)), [os.urandom(16) for _ in range(3)]
+    storage, slot, written = writer.storage, writer.slot, pages(3)
+    committed = writer.commit(written[:1], {kept: b"kept"})
+    other = writer.prepare(written[1:2], {waiting: b"waiting"})
+    abandoned = writer.prepare(written, {given_up: b"given up"})  # naming others' pages must not doom them
+    for lease in (abandoned.manifest.write_id, committed.manifest.write_id, bytes(16)):
+        storage.abandon(slot, lease)
+    storage.abandon(os.urandom(48), bytes(16))
+    assert writer.stored(written) == set(written[:2])
+    assert list(map(writer.blob, (kept, waiting, given_up))) == [b"kept", b"waiting", b""]
+    with pytest.raises(CannotStore, match="upload is missing"):
+        storage.commit(abandoned)
+    storage.commit(other)
+    assert storage.head(slot) == other.head
