@@ -174,6 +174,7 @@ def _write_parquet(path: Path, layout: _Layout, rows: Iterator[list[Any]]) -> No
     renamed = [duckdb.ColumnExpression(key).alias(name) for key, name in zip(keys, layout.names, strict=True)]
     try:
         with connect_duckdb() as database:
+            database.execute("SET threads = 1")  # others would hold their rows until it is their turn
             table = database.read_json(
                 duckdb_path(stream),
                 columns=dict(zip(keys, types, strict=True)),
