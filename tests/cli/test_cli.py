@@ -412,3 +412,30 @@ def test_anonymize_reads_the_named_sheet(flags):
         run(*words)
     run(*words, "--sheet-name", "many")
     assert len(Path("release/rows.csv").read_text().splitlines()) >= 40
+
+
+@pytest.mark.parametrize(
+    ("words", "count"),
+    [
+        (["add", "c", "points.csv", "--columns", "x,y"], 43),
+        (["update", "c", "001", "--metadata", '{"seen": true}'], 43),
+        (["delete", "c", "001"], 42),
+    ],
+)
+def test_a_command_finishes_its_fold_before_it_ends(words, count, services, monkeypatch):
+    from veilsearch.client.engines.paged import engine
+    from veilsearch.client.store.log import entry_count
+    from veilsearch.client.transport.driver import Meter
+
+    def entries():
+        with Client(services.location, Key.load("owner.key")) as client:
+            return entry_count(client.collection("c")._engine.head(Meter(), refresh=True).contents.state.log)
+
+    np.save("rows.npy", np.ones((40, 2)))  # in a tiny collection every write rebuilds the index
+    run("add", "c", "rows.npy")
+    run("update", "c", "002", "--metadata", '{"seen": false}')
+    assert entries() == 1
+    monkeypatch.setattr(engine, "FOLDED_ENTRIES", 2)
+    run(*words)
+    assert entries() == 0
+    assert lines(run("info", "c", "--json"))[0]["count"] == count

@@ -59,7 +59,7 @@ def test_every_scheme_stores_all_or_nothing(tmp_path, key, scheme, monkeypatch):
         ("objects|0 records", ids, [], metadata),
         ("metadata", ids, objects, metadata[:8]),
         ("24", ids, objects, [*metadata, {}]),
-        ("'r0' is in", [*ids[:-1], "r0"], objects, metadata),
+        ("'r0' is in both row 0 and row 23", [*ids[:-1], "r0"], objects, metadata),
         ("row 23", [*ids[:-1], 5], objects, metadata),
         ("row 23", ids, [*objects[:-1], "text"], metadata),
         ("row 23", ids, objects, [*metadata[:-1], {"n": object()}]),
@@ -84,6 +84,21 @@ def test_every_scheme_stores_all_or_nothing(tmp_path, key, scheme, monkeypatch):
         collection.upsert(ids[4:], objects[4:], metadata[4:])
         assert streamed == contents(collection)
         assert sorted(streamed) == sorted(ids[4:])
+
+
+@pytest.mark.parametrize("scheme", subjects.SHARED)
+def test_a_few_batches_enter_the_log(tmp_path, key, scheme, monkeypatch):
+    ids, objects, metadata = columns(60, scheme)
+    with Client(tmp_path / "vault", key) as client:
+        collection = subjects.create(client, scheme)
+        collection.upsert(ids, objects, metadata)
+        expected = contents(collection)
+        collection.delete(ids[:4])
+        monkeypatch.setattr(batches, "ITERATED_ROWS", 2)
+        assert (
+            collection.upsert(iter(ids[:7]), iter(objects[:7]), [*metadata[:4], None, None, None]) == ids[:7]
+        )
+        assert contents(collection) == expected
 
 
 def test_an_iterator_may_read_the_collection_that_it_feeds(client):

@@ -10,6 +10,7 @@ from testkit import subjects
 from veilsearch.cli.main import app
 from veilsearch.client import AsyncClient, Client, InvalidInput, NotFound
 from veilsearch.client.engines.paged import paging
+from veilsearch.client.transport.driver import Meter
 
 FILTERS = [
     (None, lambda fields: True),
@@ -44,6 +45,8 @@ def filled(client, scheme):
     put([3, 4, 30, 69, 70, 71, 100], 1)
     gone = [*sorted(model)[5:9], "Z100"]
     collection.delete(gone)
+    if scheme in subjects.SHARED:
+        assert collection._engine.head(Meter()).state.log.records
     return collection, {id: fields for id, fields in model.items() if id not in gone}
 
 

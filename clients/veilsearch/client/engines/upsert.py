@@ -12,7 +12,7 @@ import numpy as np
 from veilsearch.client.engines.changes import Change, Effect
 from veilsearch.client.engines.reader import Reader
 from veilsearch.client.errors import InvalidInput, Unavailable
-from veilsearch.client.inputs import frames
+from veilsearch.client.inputs import arguments, frames
 from veilsearch.client.inputs.batches import EMPTY_METADATA, InputBatch, batches
 from veilsearch.client.inputs.filters import Where, parse_filter
 from veilsearch.client.inputs.limits import MAX_ID_BYTES
@@ -105,7 +105,7 @@ class Upsert(Change[list[str]]):
             return list(map(str, range(self._first_id, self._first_id + self.size[0])))
         if not self._streamed:
             return self._first.ids or []
-        return [id for encoded in self._ids for id in msgspec.msgpack.decode(encoded)]
+        return list(self._given_ids())
 
     def rows(self, buckets: Collection[int] = range(BUCKETS)) -> Records:
         """The call's records in some buckets of the spool, for `merged`."""
@@ -143,7 +143,11 @@ class Upsert(Change[list[str]]):
         for part in self._spool.parts() if self._streamed and not self._numbered else ():
             if len(set(ids := part.ids.tolist())) < len(ids):
                 [(repeated, _)] = Counter(ids).most_common(1)
-                raise InvalidInput(f"the id {repeated!r} is in two rows; give each id once")
+                rows = (row for row, id in enumerate(self._given_ids()) if id == repeated)
+                raise arguments.repeated_id(repeated, next(rows), next(rows))
+
+    def _given_ids(self) -> Iterator[str]:
+        return chain.from_iterable(map(msgspec.msgpack.decode, self._ids))
 
     def _spooled(
         self, batch: InputBatch, reader: Reader, payload_numbers: Iterator[int]

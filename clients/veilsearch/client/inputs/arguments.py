@@ -58,10 +58,12 @@ def ids(values: Any, *, distinct: bool = False, length: int | None = None, start
         seen: dict[str, int] = {}
         for row, id in enumerate(checked, start):
             if seen.setdefault(id, row) != row:
-                raise InvalidInput(
-                    f"the id {id!r} is in both row {seen[id]} and row {row}; give each id once"
-                )
+                raise repeated_id(id, seen[id], row)
     return checked
+
+
+def repeated_id(id: str, first_row: int, second_row: int) -> InvalidInput:
+    return InvalidInput(f"the id {id!r} is in both row {first_row} and row {second_row}; give each id once")
 
 
 def id_or_none(value: Any, what: str) -> str | None:
