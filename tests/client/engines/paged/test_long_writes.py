@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from testkit import histories, subjects
 from testkit.waiting import eventually
@@ -23,6 +24,8 @@ from veilsearch.client.store.slot import Slot
 from veilsearch.client.transport.base import Interrupted
 from veilsearch.client.transport.driver import cancellation
 from veilsearch.client.transport.folder import FolderTransport
+from veilsearch.client.transport.meter import Meter
+from veilsearch.v1.manifest_pb2 import Manifest
 
 ROWS = np.random.default_rng(0).normal(size=(1500, 4))
 BULK_IDS = [f"bulk{n}" for n in range(len(ROWS))]
@@ -233,3 +236,24 @@ def test_a_write_whose_replies_are_lost_is_applied_once(vault, monkeypatch, no_b
     assert sorted(collection.get(), key=int) == sorted([*map(str, range(300)), *ids, *theirs], key=int)
     assert collection.get_payloads(ids[:1]) == {ids[0]: b"once"}
     vault.assert_only_live_items()
+
+
+def test_a_bulk_upsert_that_is_cancelled_after_its_payloads_frees_them(vault):
+    collection, token = filled(vault.client()), cancellation.set(cancelled := threading.Event())
+    with pytest.raises(Unavailable, match="cancelled"):
+        LONG["bulk"](collection, progress=lambda *_: cancelled.set())
+    cancellation.reset(token)
+    vault.assert_only_live_items()
+
+
+def test_a_dead_writers_pause_ends_with_its_announcement(vault, monkeypatch):
+    collection = filled(vault.client())
+    monkeypatch.setattr(state, "ANNOUNCED_S", 0.3)
+    slot, dead = (
+        collection._engine.slot,
+        state.Announcement(bytes(16), time.time() + 0.3, False, pause_s=3600),
+    )
+    head, manifest = slot.head(Meter()), Manifest(write_id=os.urandom(16))
+    head.contents.epoch.seal_state(manifest, replace(head.state, announced=dead))
+    slot.commit(head.version, manifest, Meter())
+    assert collection.delete(["1"]) == 1

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from testkit.waiting import eventually
-from veilsearch.client import NotFound
+from veilsearch.client import NotFound, Unavailable
 from veilsearch.client.store.slot import Slot
+from veilsearch.client.transport.driver import cancellation
 from veilsearch.client.transport.folder import FolderTransport
 from veilsearch.v1.chain import split_addresses
 
@@ -112,21 +113,29 @@ def test_threads_that_wait_share_one_commit_and_keep_their_own_outcomes(vault, m
     collection, commit = with_documents(vault, "ehi", 500), Slot.commit
     before, queue = collection.info().version, collection._engine._appender
 
+    cancelled = threading.Event()
+
+    def cancellable():
+        cancellation.set(cancelled)
+        collection.delete(["r2"])
+
     def once_the_others_wait(*arguments, **options):
         monkeypatch.setattr(Slot, "commit", commit)
         calls.extend(pool.submit(collection.upsert, None, ROWS[:1]) for _ in range(8))
         calls.extend(pool.submit(collection.delete, ["r1"]) for _ in range(2))
         calls.append(pool.submit(collection.update, ["missing"], [{}]))
+        calls.append(pool.submit(cancellable))
         eventually(lambda: len(queue._queue) == len(calls))
+        cancelled.set()
         commit(*arguments, **options)
 
     monkeypatch.setattr(Slot, "commit", once_the_others_wait)
-    with ThreadPoolExecutor(11) as pool:
+    with ThreadPoolExecutor(12) as pool:
         calls = []
         collection.delete(["r0"])
     assert sorted(id for call in calls[:8] for id in call.result()) == list("01234567")
     assert sorted(call.result() for call in calls[8:10]) == [0, 1]
-    assert isinstance(calls[10].exception(), NotFound)
+    assert [type(call.exception()) for call in calls[10:]] == [NotFound, Unavailable]
     assert (collection.info().version - before, collection.verify().records) == (2, 506)
 
 

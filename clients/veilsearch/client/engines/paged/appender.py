@@ -27,6 +27,7 @@ from veilsearch.client.store.records import Records
 from veilsearch.client.store.slot import HeadChanged, TrustedHead, contended
 from veilsearch.client.store.snapshot import Progress
 from veilsearch.client.store.view import Transaction
+from veilsearch.client.transport.driver import cancellation
 from veilsearch.client.transport.meter import Meter
 
 T = TypeVar("T")
@@ -48,6 +49,7 @@ class _Write:
     progress: Progress
     alone: bool  # it has uploads, which only a commit under its own lease can add, or it may fix the layout
     pages: dict[bytes, Pages] = field(default_factory=dict)  # that it has read, by the log's id
+    cancelled: threading.Event | None = field(default_factory=cancellation.get)  # its caller's
     done: bool = False
     result: Any = None
     error: BaseException | None = None
@@ -130,9 +132,9 @@ class Appender:
     def _unpaused(self, meter: Meter) -> TrustedHead:
         """The head, once a long write that has asked for a pause has committed or has had its time."""
         head = self._engine.head(meter)
-        if (announced := head.state.announced) and announced.pause_s and announced.live:
+        if (announced := head.state.announced) and announced.pause_s:
             until = time.monotonic() + announced.pause_s
-            while time.monotonic() < until and head.state.announced == announced:
+            while time.monotonic() < until and head.state.announced == announced and announced.live:
                 time.sleep(PAUSED_POLL_S)
                 head = self._engine.head(meter, refresh=True)
         return head
@@ -150,6 +152,9 @@ class Appender:
         reader, state, draft = PagedReader(transaction), transaction.state, transaction.draft
         entries, logged, frees_payloads = [], reader.log.changes, False
         for write in batch:
+            if write.cancelled and write.cancelled.is_set():
+                write.error = Unavailable("the call was cancelled")
+                continue
             next_id = state.next_id
             try:
                 (old, new), entry = self._planned(write.change, transaction, reader)

@@ -83,7 +83,8 @@ class PagedEngine(Engine):
                     result = self._appender.submit(change, lease, progress)
                     self._fold_if_due()
                     return result
-        return change.result(self._write_long(lambda write: _make(write, change), progress, change, lease))
+            touched = self._write_long(lambda write: _make(write, change), progress, change, lease)
+        return change.result(touched)
 
     def rebuild(self, progress: Progress, *, rekey: bool) -> None:
         def draft(write: LongWrite) -> int:
