@@ -5,11 +5,10 @@ is rewritten. Ids, metadata, payloads, filters and commits are handled above it,
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import msgspec
-import numpy as np
 
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.inputs import frames
@@ -103,15 +102,9 @@ class PagedScheme(Scheme, ABC):
         yield from ()
         return True
 
-    def build_from(self, draft: Draft, source: RecordSource) -> Steps[Rows]:
-        """Build, and return the places in the source's order. A scheme that can stream overrides this."""
-        records = Records.join(source.parts())
-        places = yield from self.build(draft, records)
-        return np.fromiter(map(places.__getitem__, records.ids), np.intp, len(records))
-
     @abstractmethod
-    def build(self, draft: Draft, records: Records) -> Steps[Places]:
-        """Write an index of one or more records, and set `draft.state.index`."""
+    def build_from(self, draft: Draft, source: RecordSource) -> Steps[Rows]:
+        """Write an index, set `draft.state.index`, and return the records' places in the source's order."""
 
     @abstractmethod
     def edit(self, draft: Draft, removed: Places, added: Records) -> Steps[Places]:
@@ -131,6 +124,10 @@ class PagedScheme(Scheme, ABC):
     @abstractmethod
     def locate(self, places: Collection[int] | None) -> Steps[dict[int, bytes]]:
         """The address of the record page at each of these places, or at one place of every page."""
+
+    def record_pages(self) -> Steps[Iterable[bytes]]:
+        """The address of every record page."""
+        return (yield from self.locate(None)).values()
 
     @abstractmethod
     def warm(self) -> Steps[None]:

@@ -1,7 +1,7 @@
 """`brute`: every query downloads every record, so queries show nothing and any distance will do."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -10,7 +10,7 @@ import numpy as np
 from veilsearch.client.crypto.sealing import Kind
 from veilsearch.client.schemes.base import Options, PagedScheme, Places
 from veilsearch.client.schemes.nearest import Nearest
-from veilsearch.client.store.records import DecodedPages, Records, read_pages, write_pages
+from veilsearch.client.store.records import DecodedPages, Records, RecordSource, Rows, read_pages, write_pages
 from veilsearch.client.store.snapshot import Draft, shuffled
 from veilsearch.client.store.steps import Steps, fetch
 
@@ -39,13 +39,21 @@ class Brute(PagedScheme):
     def check_metric(cls, metric: str, options: Options) -> None:
         pass
 
-    def build(self, draft: Draft, records: Records) -> Steps[Places]:
+    def build_from(self, draft: Draft, source: RecordSource) -> Steps[Rows]:
+        entries, places, done = list[Entry](), np.empty(source.count, np.intp), 0
+        for part in source.parts():
+            rows_at, first = _fill([], part.nbytes(self.snapshot.space.form).tolist()), len(entries)
+            entries += [FREE] * len(rows_at)
+            for place, rows in shuffled([(first + n, np.array(rows)) for n, rows in rows_at.items()]):
+                entries[place], places[done + rows] = self._write_page(draft, part[rows]), place
+                yield from draft.flush()
+            draft.progress("sealing", done := done + len(part), source.count)
         draft.state.index = msgspec.msgpack.encode([])
-        return (yield from self.edit(draft, {}, records))
+        self._write_directory(draft, entries, range(len(entries)))
+        return places
 
     def edit(self, draft: Draft, removed: Places, added: Records) -> Steps[Places]:
-        form, old_entries = self.snapshot.space.form, (yield from self._entries())
-        entries = list(old_entries)
+        form, entries = self.snapshot.space.form, (yield from self._entries())
         rows_at = _fill(
             [entry.used_bytes for entry in entries], added.nbytes(form).tolist() if len(added) else []
         )
@@ -62,13 +70,11 @@ class Brute(PagedScheme):
             page = Records.join(
                 [kept.get(place, Records.none()), added[np.array(rows_at.get(place, []), np.intp)]]
             )
-            entries[place] = FREE
-            if len(page):
-                entries[place] = Entry(write_pages(draft, page, [len(page)])[0], int(page.nbytes(form).sum()))
+            entries[place] = self._write_page(draft, page) if len(page) else FREE
             draft.progress("sealing", done, len(touched))
             yield from draft.flush()
 
-        self._write_directory(draft, entries, {place // DIRECTORY_ENTRIES for place in touched})
+        self._write_directory(draft, entries, touched)
         return {added.ids[row]: place for place, rows in rows_at.items() for row in rows}
 
     def search(self, searches: Sequence[Nearest]) -> Steps[None]:
@@ -101,9 +107,13 @@ class Brute(PagedScheme):
         pages = yield from self.snapshot.index_pages(self._directory(), _decode_directory)
         return [entry for page in pages for entry in page]
 
-    def _write_directory(self, draft: Draft, entries: list[Entry], changed: set[int]) -> None:
+    def _write_page(self, draft: Draft, records: Records) -> Entry:
+        [address] = write_pages(draft, records, [len(records)])
+        return Entry(address, int(records.nbytes(self.snapshot.space.form).sum()))
+
+    def _write_directory(self, draft: Draft, entries: list[Entry], changed: Iterable[int]) -> None:
         directory = self._directory()
-        for number in sorted(changed):
+        for number in sorted({place // DIRECTORY_ENTRIES for place in changed}):
             part = entries[number * DIRECTORY_ENTRIES : (number + 1) * DIRECTORY_ENTRIES]
             draft.retire(directory[number : number + 1])
             directory[number : number + 1] = [draft.put(Kind.INDEX, msgspec.msgpack.encode(part))]

@@ -1,13 +1,15 @@
 """What the schemes share that keep their record pages as the rows of a server table."""
 
+from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import ClassVar, Generic, TypeVar
 
 import msgspec
+import numpy as np
 
 from veilsearch.client.schemes.base import PagedScheme, Places
-from veilsearch.client.store.records import Records
+from veilsearch.client.store.records import Records, RecordSource, Rows
 from veilsearch.client.store.snapshot import Draft
 from veilsearch.client.store.steps import Steps
 from veilsearch.client.store.table import NewRow, RowTable, TableRoot
@@ -34,6 +36,16 @@ class TableScheme(PagedScheme, Generic[R]):
     @property
     def table(self) -> RowTable:
         return RowTable(self.snapshot, self.root.table)
+
+    def build_from(self, draft: Draft, source: RecordSource) -> Steps[Rows]:
+        """These schemes calibrate on all the records, so a build holds them in memory."""
+        records = Records.join(source.parts())
+        places = yield from self.build(draft, records)
+        return np.fromiter(map(places.__getitem__, records.ids), np.intp, len(records))
+
+    @abstractmethod
+    def build(self, draft: Draft, records: Records) -> Steps[Places]:
+        """Write an index of one or more records, and set `draft.state.index`."""
 
     def locate(self, places: Collection[int] | None) -> Steps[dict[int, bytes]]:
         return self.table.locate(places)

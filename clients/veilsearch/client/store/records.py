@@ -19,6 +19,8 @@ from veilsearch.client.store.steps import Steps, fetch
 
 Rows = NDArray[np.intp]
 
+SAMPLE_BYTES = 8 << 20
+
 
 class Stored(NamedTuple):
     """One record. Its metadata and its payload's reference are still encoded, and empty if it has none."""
@@ -103,6 +105,16 @@ class RecordSource:
     @classmethod
     def of(cls, records: Records) -> Self:
         return cls(len(records), lambda: iter([records]))
+
+    def sample(self, size: int, form: Form) -> Records:
+        """This many at random; or fewer, if they are so large that they would crowd the memory."""
+        drawn, nbytes = Records.none(), 0
+        for part in self.parts():
+            more = part[np.random.default_rng().permutation(len(part))[: size - len(drawn)]]
+            drawn, nbytes = Records.join([drawn, more]), nbytes + int(more.nbytes(form).sum())
+            if len(drawn) == min(size, self.count) or nbytes > SAMPLE_BYTES:
+                break
+        return drawn
 
 
 class Candidates(Protocol):

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from veilsearch.client.crypto.keys import Key
 from veilsearch.client.errors import IntegrityError, PermissionDenied, Unavailable
 from veilsearch.client.store import manifests
+from veilsearch.client.store.addresses import in_order
 from veilsearch.client.store.cache import Cache, Section
 from veilsearch.client.store.downloads import Downloads
 from veilsearch.client.store.manifests import Epoch
@@ -171,7 +172,7 @@ class Slot:
         manifest: Manifest,
         meter: Meter,
         pages: Sequence[bytes] = (),
-        added: Sequence[bytes] = (),
+        added: Iterable[bytes] = (),
         retired: Sequence[bytes] = (),
         rows: Sequence[Row] = (),
         *,
@@ -181,8 +182,10 @@ class Slot:
 
         A caller that `retries` will then at once send another commit, with new pages, under the same lease.
         """
-        in_order = Rows(rows=sorted(rows, key=lambda row: row.number))
-        changes = _Changes(b"".join(sorted(added)), b"".join(sorted(retired)), in_order.SerializeToString())
+        by_number = Rows(rows=sorted(rows, key=lambda row: row.number))
+        changes = _Changes(
+            in_order(added).tobytes(), in_order(retired).tobytes(), by_number.SerializeToString()
+        )
         signed = self._sign(manifest, parent, changes)
         requests = partial(self._commit_requests, manifest, signed, pages, changes, retries)
         self._swap_head(parent, chain.link_of(signed, manifest), lambda: self.driver.write(requests, meter))

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -12,6 +13,7 @@ from veilsearch.client.crypto import sealing
 from veilsearch.client.crypto.keys import Secrets
 from veilsearch.client.crypto.sealing import Kind, PageCipher
 from veilsearch.client.metrics import Metric, Space, open_space
+from veilsearch.client.store.addresses import AddressList
 from veilsearch.client.store.cache import Section
 from veilsearch.client.store.state import State
 from veilsearch.client.store.steps import Steps, fetch
@@ -20,6 +22,8 @@ from veilsearch.v1.chain import address_of
 from veilsearch.v1.index_pb2 import Row
 
 T = TypeVar("T")
+
+VISITED_PAGES = 2048  # in a round
 
 Progress = Callable[[str, int, int], None]  # a stage, how much of it is done, and out of how much
 
@@ -67,13 +71,21 @@ class Snapshot:
         found.update(zip(missing, (yield from fetch(missing, Kind.INDEX)), strict=True))
         return cast(list[bytes], [found[address] for address in addresses])
 
+    def visit_index_pages(self, addresses: Iterable[bytes], visit: Callable[[bytes], object]) -> Steps[None]:
+        """Give `visit` each of more inner pages than memory should hold, in the order of their addresses."""
+        ordered = sorted(addresses)
+        for start in range(0, len(ordered), VISITED_PAGES):
+            for page in (yield from self.index_plaintexts(ordered[start : start + VISITED_PAGES])):
+                visit(page)
+
 
 class Draft:
     """The pages that a write adds and retires. It changes its snapshot's state in place."""
 
-    def __init__(self, snapshot: Snapshot, cipher: PageCipher, progress: Progress) -> None:
+    def __init__(self, snapshot: Snapshot, cipher: PageCipher, progress: Progress, scratch: Path) -> None:
         self.snapshot, self.state, self.progress = snapshot, snapshot.state, progress
-        self.added: list[bytes] = []
+        self.scratch = scratch  # the folder for what does not fit in memory
+        self.added = AddressList()
         self.retired: list[bytes] = []
         self.rows: list[Row] = []  # for the server table; each is retired with its page
         self.rebuilt = False  # every older page is retired, listed or not

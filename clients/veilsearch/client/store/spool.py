@@ -1,4 +1,4 @@
-"""Records that may not fit in memory. Past a size they go to a nameless file, sealed under a passing key.
+"""Records that may not fit in memory. Past a size they go to a scratch file.
 
 They are dealt into buckets by a salted hash of their ids. So any run of buckets is a random sample, and two
 spools can be merged run by run.
@@ -6,26 +6,26 @@ spools can be merged run by run.
 
 import os
 import threading
-import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryFile
-from typing import IO
 
+import msgspec
 import numpy as np
 
-from veilsearch.client.crypto.sealing import ChunkCipher
-from veilsearch.client.errors import Unavailable
+from veilsearch.client.crypto.sealing import Kind
 from veilsearch.client.metrics.forms import Form
 from veilsearch.client.store.records import DecodedPages, Records, Rows, encode_pages
+from veilsearch.client.store.scratch import ScratchFile
+from veilsearch.client.store.snapshot import Draft
+from veilsearch.client.store.steps import Steps
 
 BUCKETS = 1024
 MEMORY_BYTES, PART_BYTES = 32 << 20, 16 << 20
 RECORD_BYTES = 100  # what a record costs in memory beyond its stored size
 
 _SALT = os.urandom(16)
+_decode_pages = msgspec.msgpack.Decoder(list[tuple[bytes, bytes, bytes]]).decode
 
 
 def runs(nbytes: int) -> list[range]:
@@ -37,12 +37,9 @@ def runs(nbytes: int) -> list[range]:
 class Spool:
     def __init__(self, form: Form, folder: Path) -> None:
         self.count = self.nbytes = 0
-        self._form, self._folder = form, folder
+        self._form, self._file, self._lock = form, ScratchFile(folder), threading.Lock()
         self._held: list[Records] = []
         self._held_bytes = 0
-        self._file: IO[bytes] | None = None
-        self._extents: dict[int, list[tuple[int, int]]] = defaultdict(list)  # by bucket: offset and length
-        self._cipher, self._lock = ChunkCipher(os.urandom(32), b"", b""), threading.Lock()
 
     def add(self, records: Records) -> None:
         if len(records):
@@ -58,12 +55,12 @@ class Spool:
         return filter(len, map(self.read, runs(self.nbytes)))
 
     def read(self, buckets: Collection[int]) -> Records:
-        with self._lock, self._errors():
-            if self._file is None and len(buckets) == BUCKETS:
+        with self._lock:
+            if not self._file and len(buckets) == BUCKETS:
                 self._held = [Records.join(self._held)]
                 return self._held[0]
             self._spill()
-            pages = [self._page(*extent) for bucket in buckets for extent in self._extents[bucket]]
+        pages = (page for bucket in buckets for page in self._file.read(bucket))
         return DecodedPages(self._form, pages).records()
 
     def find(self, ids: Collection[str]) -> Records:
@@ -79,34 +76,45 @@ class Spool:
         buckets = _buckets(records.ids)
         filled, sizes = np.unique(buckets, return_counts=True)
         records = records[buckets.argsort(kind="stable")]
-        with self._errors():
-            if self._file is None:
-                self._folder.mkdir(parents=True, exist_ok=True)
-                self._file = TemporaryFile(dir=self._folder)  # noqa: SIM115
-                weakref.finalize(self, self._file.close)
-            at = self._file.seek(0, os.SEEK_END)
-            for bucket, page in zip(
-                filled.tolist(), encode_pages(self._form, records, sizes.tolist()), strict=True
-            ):
-                length = self._file.write(self._cipher.seal(at, False, page))
-                self._extents[bucket].append((at, length))
-                at += length
-            self._file.flush()
+        pages = encode_pages(self._form, records, sizes.tolist())
+        for bucket, page in zip(filled.tolist(), pages, strict=True):
+            self._file.add(bucket, page)
 
-    def _page(self, at: int, length: int) -> bytes:
-        assert self._file
-        self._file.seek(at)
-        return self._cipher.open(at, False, self._file.read(length))
 
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise Unavailable(
-                f"cannot keep a sealed copy of the records in {self._folder}: {error.strerror}, and nothing"
-                " was changed; make room there, or choose another folder with VEILSEARCH_STATE_DIR"
-            ) from None
+class PageSpool:
+    """Holds back a draft's pages, for a build that has to make neighbours one after another.
+
+    They are uploaded at the end, in the order of their random addresses. The build must not yield until then.
+    """
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft, self._file = draft, ScratchFile(draft.scratch)
+
+    def hold(self) -> None:
+        """Move the pages made so far to the disk, if there are many."""
+        if self._draft.unsent_bytes > PART_BYTES:
+            self._spill()
+
+    def release(self) -> Steps[None]:
+        if not self._file:
+            return
+        self._spill()
+        for bucket in range(256):
+            for piece in self._file.read(bucket):
+                for kind, address, page in _decode_pages(piece):
+                    self._draft.unsent[Kind(kind)][address] = page
+                    self._draft.unsent_bytes += len(page)
+            yield from self._draft.flush()
+
+    def _spill(self) -> None:
+        by_first_byte = defaultdict(list)
+        for kind, pages in self._draft.unsent.items():
+            while pages:
+                address, page = pages.popitem()
+                by_first_byte[address[0]].append((kind.value, address, page))
+        self._draft.unsent_bytes = 0
+        for bucket, held in by_first_byte.items():
+            self._file.add(bucket, msgspec.msgpack.encode(held))
 
 
 def _buckets(ids: Iterable[str]) -> Rows:

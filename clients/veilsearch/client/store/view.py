@@ -142,7 +142,7 @@ class Transaction(View):
         super().__init__(slot, head, metric, meter, fresh=True)
         self.lease, self._generation = lease, self.snapshot.state.generation
         self.state = self.snapshot.state = copy.copy(self.snapshot.state)
-        self.draft = Draft(self.snapshot, self.epoch.cipher, progress)
+        self.draft = Draft(self.snapshot, self.epoch.cipher, progress, slot.scratch)
         # A write looks at a page to plan its change and again to make it, and pays for one round.
         self.opened: Pages | None = {}
         self.sent_payloads = False  # even if only a part of one
@@ -153,7 +153,7 @@ class Transaction(View):
         self.state.generation = os.urandom(GENERATION_BYTES)
         self.snapshot.secrets, self.snapshot.hints = self.epoch.secrets, {}
         self.snapshot.cache = self.slot.section(self.state.generation, self.epoch)
-        self.draft = Draft(self.snapshot, self.epoch.cipher, self.draft.progress)
+        self.draft = Draft(self.snapshot, self.epoch.cipher, self.draft.progress, self.slot.scratch)
 
     def stage(self) -> None:
         """Upload the pages made so far, after which they can be read."""

@@ -12,8 +12,8 @@ from veilsearch.client.engines.oblivious.tree import BUCKET_SLOTS, STASH_SLOTS, 
 from veilsearch.client.errors import InvalidInput
 from veilsearch.client.metrics.forms import Form
 from veilsearch.client.schemes.oblivious import ObliviousOptions
-from veilsearch.client.schemes.sketch.calibration import FEWEST_RECORDS, calibrate, trained
-from veilsearch.client.store.records import Records
+from veilsearch.client.schemes.sketch.calibration import FEWEST_RECORDS, Training
+from veilsearch.client.store.records import Records, RecordSource
 from veilsearch.client.store.snapshot import Draft
 from veilsearch.client.store.steps import Steps
 from veilsearch.v1.limits import MAX_PAGE_BYTES
@@ -29,8 +29,9 @@ def build(draft: Draft, records: Records, options: ObliviousOptions, old: Root) 
         shape = Shape(STASH_SLOTS, 0, Tree.holding(STASH_SLOTS), record_bytes, 0)
     else:
         draft.progress("training", 0, 1)
-        learnt = trained(draft.state.metric, records.objects)
-        plans, coded = calibrate(learnt, records.objects), learnt.coded
+        learnt = Training(draft.state.metric, RecordSource.of(records))
+        learnt.compare(records.objects)
+        coded, plans = learnt.code(records.objects), learnt.plans()
         sketch = Shortlister.for_shortlist(learnt.model, plans, options.candidates)
         draft.progress("training", 1, 1)
         roomy = size_class(count + count // SPARE_SHARE + options.batch)

@@ -111,7 +111,7 @@ class OramClient:
         assert self.oram
         with self.changing():
             meter, contents, root = Meter(), contents_of(self.head), self.root
-            draft = Draft(self.view(meter).snapshot, contents.epoch.cipher, no_progress)
+            draft = Draft(self.view(meter).snapshot, contents.epoch.cipher, no_progress, self._slot.scratch)
             draft.retire([root.stash])
             outdated = self.oram.ring[:1]
             root = replace(root, stash=self.oram.write_back(draft, access, edit), intent=b"")

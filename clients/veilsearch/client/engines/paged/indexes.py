@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from veilsearch.client.crypto.sealing import Kind
 from veilsearch.client.schemes.base import PagedScheme
+from veilsearch.client.store.addresses import in_order
 from veilsearch.client.store.locations import Locations, places_of
 from veilsearch.client.store.metadata_index import MetadataIndex
 from veilsearch.client.store.records import DecodedPages, Records, read_pages
@@ -47,10 +48,12 @@ class Indexes:
         """
         if not self.snapshot.state.count or (places is not None and not len(places)):
             return
-        located = self.view.run(self.scheme.locate(None if places is None else set(places.tolist())))
-        addresses, start, step = sorted(set(located.values())), 0, SCAN_FIRST_PAGES
-        del located
-        while batch := addresses[start : start + step]:
+        if places is None:
+            addresses = in_order(self.view.run(self.scheme.record_pages()))
+        else:
+            addresses = in_order(set(self.view.run(self.scheme.locate(set(places.tolist()))).values()))
+        start, step = 0, SCAN_FIRST_PAGES
+        while batch := addresses[start : start + step].tolist():
             plaintexts = self.view.run(fetch(batch, Kind.RECORDS))
             yield batch, DecodedPages(self.snapshot.space.form, plaintexts)
             start, step = start + step, max(1, SCAN_BYTES * step // sum(map(len, plaintexts)))

@@ -115,7 +115,8 @@ class LongWrite:
                 if attempt or head.state.log != self._began.log:
                     head = self._paused(writer, FIRST_PAUSE_S * 2 ** max(attempt - 1, 0))
                 later, carried, went = self._carried(head, writer)
-                del draft.added[added:], draft.retired[retired:]
+                draft.added.truncate(added)
+                del draft.retired[retired:]
                 self._finish(head.state, log, later, carried, writer)
                 with suppress(HeadChanged):
                     transaction.commit(head.version)

@@ -31,6 +31,7 @@ class Editor:
         self._leaves: dict[int, Records] = {}
         self._levels: list[dict[int, Visited]] = [{} for _ in range(tree.root.level)]
         self._was_at: Places = {}
+        self._places: Places = {}
 
     def apply(self, removed: Places, added: Records) -> Steps[Places]:
         yield from self._load(set(removed.values()))
@@ -43,7 +44,7 @@ class Editor:
                 self._leaves[number] = Records.none()
         yield from self._insert(Records.join(homeless), thin)
         yield from self._write_upward()
-        places = self._writer.places.items()
+        places = self._places.items()
         return {id: place for id, place in places if id in removed or self._was_at.get(id) != place}
 
     def _load(self, numbers: Collection[int]) -> Steps[None]:
@@ -82,7 +83,11 @@ class Editor:
     def _write_upward(self) -> Steps[None]:
         replacements: dict[int, list[Entries]] = {}
         for number, records in self._leaves.items():
-            replacements[number] = [(yield from self._writer.leaves(records, number))] if len(records) else []
+            replacements[number] = []
+            if len(records):
+                entries, places = self._writer.rewrite_leaf(number, records)
+                replacements[number].append(entries)
+                self._places.update(zip(records.ids, places.tolist(), strict=True))
             self._draft.progress("sealing", len(replacements), len(self._leaves))
         for level in self._levels[:-1]:
             merged = {number: self._merge(page, replacements) for number, page in level.items()}

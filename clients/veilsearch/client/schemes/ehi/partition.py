@@ -10,6 +10,7 @@ from veilsearch.client.metrics import Matrix
 from veilsearch.client.store.records import Rows
 
 REFINEMENTS = 2
+LANDMARKS = 16  # objects that stand in for the pivots in a tree that has none
 
 
 def partition(points: Matrix, weights: Matrix) -> list[Rows]:

@@ -15,11 +15,12 @@ from veilsearch.client.schemes.ehi.editor import Editor
 from veilsearch.client.schemes.ehi.tree import Root, Tree
 from veilsearch.client.schemes.ehi.writer import TreeWriter
 from veilsearch.client.schemes.nearest import Nearest
-from veilsearch.client.store.records import Records
+from veilsearch.client.store.records import Records, RecordSource, Rows
 from veilsearch.client.store.snapshot import Draft
 from veilsearch.client.store.steps import Steps, together
 
 PIVOT_BYTES = 4 << 20
+SAMPLED = 256  # records, for a build's pivots and its check of the metric
 SETTLED_RECORDS = 512  # pivots drawn from this many records are kept however the collection grows
 SPOT_CHECKED = 8  # of an edit's objects, and of the anchors
 
@@ -63,21 +64,17 @@ class Ehi(PagedScheme):
             )
         return True
 
-    def build(self, draft: Draft, records: Records) -> Steps[Places]:
+    def build_from(self, draft: Draft, source: RecordSource) -> Steps[Rows]:
         tree = Tree(self.snapshot)
-        tree.root, form = Root(built_on=len(records)), tree.space.form
-        tree.space.spot_check(records.objects)
+        tree.root, form = Root(built_on=source.count), tree.space.form
+        sample = source.sample(SAMPLED, form).objects
+        tree.space.spot_check(sample)
         # Choosing pivots cleverly saves about a tenth of the bytes, and costs many calls to the metric.
-        drawn = np.random.default_rng().choice(
-            len(records), min(len(records), self.options.pivots), replace=False
-        )
-        pivots = records.objects[drawn]
+        pivots = sample[: self.options.pivots]
         if len(pivots):
             pivots = pivots[np.cumsum(form.nbytes(pivots)) <= PIVOT_BYTES]
             tree.root.pivots = draft.put(Kind.INDEX, form.pack(pivots, [len(pivots)])[0])
-        writer = TreeWriter(draft, tree, pivots, self.options.leaf_size)
-        yield from writer.finish((yield from writer.leaves(records)))
-        return writer.places
+        return (yield from TreeWriter(draft, tree, pivots, self.options.leaf_size).load(source))
 
     def edit(self, draft: Draft, removed: Places, added: Records) -> Steps[Places]:
         tree = Tree(self.snapshot)
@@ -103,5 +100,5 @@ class Ehi(PagedScheme):
     def warm(self) -> Steps[None]:
         tree = Tree(self.snapshot)
         yield from tree.top()
-        loads: list[Steps[object]] = [tree.all_leaves(), tree.parents.items()]
+        loads: list[Steps[object]] = [tree.warm(), tree.parents.items()]
         yield from together(loads)

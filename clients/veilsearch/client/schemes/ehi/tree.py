@@ -10,7 +10,7 @@ import numpy as np
 from veilsearch.client.crypto.sealing import Kind
 from veilsearch.client.metrics import Batch, Matrix
 from veilsearch.client.schemes.ehi import entries
-from veilsearch.client.schemes.ehi.entries import Entries, Links, addresses_of, numbers_of
+from veilsearch.client.schemes.ehi.entries import Entries, addresses_of, numbers_of
 from veilsearch.client.store.sealed_map import SealedMap
 from veilsearch.client.store.snapshot import Snapshot
 from veilsearch.client.store.steps import Steps, together
@@ -67,12 +67,26 @@ class Tree:
     def is_cached(self, address: bytes) -> bool:
         return self.snapshot.cache.load(address, self._decode) is not None
 
-    def all_leaves(self) -> Steps[dict[int, bytes]]:
+    def warm(self) -> Steps[None]:
         addresses = [self.root.address]
         for _ in range(self.root.level):
-            links: Links = np.concatenate([page.links for page in (yield from self.pages(addresses))])
-            addresses = addresses_of(links)
-        return dict(zip(numbers_of(links), addresses, strict=True))
+            addresses = addresses_of(
+                np.concatenate([page.links for page in (yield from self.pages(addresses))])
+            )
+
+    def all_leaves(self) -> Steps[dict[int, bytes]]:
+        """It keeps no page decoded, since a scan needs only the links, which are a twentieth of one."""
+        level = {self.root.number: self.root.address}
+
+        def take(page: bytes) -> None:
+            links = self._decode(page).links
+            level.update(zip(numbers_of(links), addresses_of(links), strict=True))
+
+        for _ in range(self.root.level):
+            addresses = list(level.values())
+            level.clear()
+            yield from self.snapshot.visit_index_pages(addresses, take)
+        return level
 
     def paths(self, leaves: Collection[int]) -> Steps[tuple[list[dict[int, Visited]], dict[int, bytes]]]:
         """The inner pages above these leaves, lowest level first, and the leaves' addresses."""

@@ -3,8 +3,7 @@
 A bulk load and an edit differ only in what they hand to it.
 """
 
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Iterator, Sequence
 
 import msgspec
 import numpy as np
@@ -12,13 +11,14 @@ import numpy as np
 from veilsearch.client.crypto.sealing import Kind
 from veilsearch.client.metrics import Batch, Matrix
 from veilsearch.client.metrics.forms import spans
-from veilsearch.client.schemes.base import Places
 from veilsearch.client.schemes.ehi import entries as encoding
 from veilsearch.client.schemes.ehi.entries import COUNT, LEVEL, Entries, Links, make_links, numbers_of
-from veilsearch.client.schemes.ehi.partition import partition
+from veilsearch.client.schemes.ehi.partition import LANDMARKS, partition
+from veilsearch.client.schemes.ehi.regions import Measured, regions
 from veilsearch.client.schemes.ehi.tree import Tree
-from veilsearch.client.store.records import Records, Rows, write_pages
-from veilsearch.client.store.snapshot import Draft, shuffled
+from veilsearch.client.store.records import Records, RecordSource, Rows, write_pages
+from veilsearch.client.store.snapshot import Draft
+from veilsearch.client.store.spool import PageSpool
 from veilsearch.client.store.steps import Steps
 
 # Small leaves prune well, but each costs an entry, so a leaf of tiny records holds more of them.
@@ -26,15 +26,13 @@ LEAF_RECORDS, TINY_LEAF_RECORDS, TINY_LEAF_BYTES, LEAF_BYTES = 16, 32, 768, 64 <
 PAGE_ENTRIES, PAGE_BYTES = 32, 1 << 20
 # A wide root saves a cold client a level, and so two rounds.
 ROOT_ENTRIES, ROOT_BYTES = 512, 8 << 20
-VALUES_PER_BATCH = 1 << 21
-LANDMARKS = 16
+VALUES_PER_BATCH = 1 << 19
 
 
 class TreeWriter:
     def __init__(self, draft: Draft, tree: Tree, pivots: Batch, leaf_size: int | None) -> None:
         self._draft, self._tree, self._root, self._space = draft, tree, tree.root, tree.space
         self._pivots, self._leaf_size = pivots, leaf_size
-        self.places: Places = {}
         self.parents: dict[str, int | None] = {}
         self.stored_parents: dict[int, int] = {}  # those known to be in the map already
 
@@ -45,35 +43,23 @@ class TreeWriter:
         by_bytes = np.minimum(sizes / LEAF_BYTES, 1 / 2)
         return np.maximum(1 / self._leaf_size if self._leaf_size else by_count, by_bytes)
 
-    def leaves(self, records: Records, number: int | None = None) -> Steps[Entries]:
-        """Write one or more records. The largest leaf inherits `number`."""
-        step = max(1, VALUES_PER_BATCH // max(records.objects[:1].size, len(self._pivots)))
-        coordinates = np.empty((len(records), len(self._pivots)))
-        for start in range(0, len(records), step):
-            batch = records.objects[start : start + step]
-            coordinates[start : start + step] = self._tree.coordinates(batch, self._pivots)
-            self._report(number, "measuring", start + len(batch), len(records))
-        groups = shuffled(self._partition(records.objects, coordinates, self.weights(records)))
+    def load(self, source: RecordSource) -> Steps[Rows]:
+        """Write a whole tree, region by region, and return the records' places."""
+        places, written, done = np.empty(source.count, np.intp), [], 0
+        pages = PageSpool(self._draft)  # or the order of the uploads would show the regions
+        for region in regions(self._space, self._measured(source), source.count, self._draft.scratch):
+            entries, places[region.rows] = self._leaves(region.records, region.coordinates, None)
+            # The entries of all the leaves would take more memory than everything else together.
+            written.append(entries if len(region) == source.count else self.inner(entries))
+            pages.hold()
+            self._draft.progress("sealing", done := done + len(region), source.count)
+        yield from pages.release()
+        yield from self.finish(Entries.join(written))
+        return places
 
-        written, done, numbers = [], 0, iter(self._numbers(groups, number))
-        groups_per_batch = max(1, step * len(groups) // len(records))
-        for start in range(0, len(groups), groups_per_batch):
-            batch_groups = groups[start : start + groups_per_batch]
-            rows, sizes = np.concatenate(batch_groups), [len(group) for group in batch_groups]
-            part, its_numbers = records[rows], list(islice(numbers, len(sizes)))
-            links = make_links(write_pages(self._draft, part, sizes), its_numbers, np.array(sizes), 0)
-            self.places.update(zip(part.ids, np.repeat(its_numbers, sizes).tolist(), strict=True))
-            # A record is an entry with no radius, whose rings are its own distances.
-            rings = np.hstack([coordinates[rows], -coordinates[rows]])
-            written.append(
-                self._summarise(links, Entries(links, part.objects, np.zeros(len(rows)), rings), sizes)
-            )
-            self._report(number, "sealing", done := done + len(rows), len(records))
-            if (
-                number is None
-            ):  # an edit goes through its leaves in the tree's order, so it uploads them at once
-                yield from self._draft.flush()
-        return Entries.join(written)
+    def rewrite_leaf(self, number: int, records: Records) -> tuple[Entries, Rows]:
+        """Write one or more records, and give their places. If they take several leaves, one has `number`."""
+        return self._leaves(records, self._tree.coordinates(records.objects, self._pivots), number)
 
     def inner(self, children: Entries, number: int | None = None) -> Entries:
         """Write one or more entries as pages of the level above them."""
@@ -98,6 +84,35 @@ class TreeWriter:
             root.address, root.level = self._page(children, root.number), level + 1
         root.parents = yield from self._tree.parents.updated(self._draft, self.parents)
         self._draft.state.index = msgspec.msgpack.encode(root)
+
+    def _measured(self, source: RecordSource) -> Iterator[Measured]:
+        done = 0
+        for part in source.parts():
+            order, step = np.random.default_rng().permutation(len(part)), self._batch_rows(part)
+            for start in range(0, len(part), step):
+                batch = part[rows := order[start : start + step]]
+                yield Measured(batch, done + rows, self._tree.coordinates(batch.objects, self._pivots))
+                self._draft.progress("measuring", done + start + len(rows), source.count)
+            done += len(part)
+
+    def _leaves(self, records: Records, coordinates: Matrix, number: int | None) -> tuple[Entries, Rows]:
+        groups = self._partition(records.objects, coordinates, self.weights(records))
+        written, numbers, places = [], self._numbers(groups, number), np.empty(len(records), np.intp)
+        step = max(1, self._batch_rows(records) * len(groups) // len(records))
+        for start in range(0, len(groups), step):
+            batch, its_numbers = groups[start : start + step], numbers[start : start + step]
+            rows, sizes = np.concatenate(batch), [len(group) for group in batch]
+            part, places[rows] = records[rows], np.repeat(its_numbers, sizes)
+            links = make_links(write_pages(self._draft, part, sizes), its_numbers, np.array(sizes), 0)
+            # A record is an entry with no radius, whose rings are its own distances.
+            rings = np.hstack([coordinates[rows], -coordinates[rows]])
+            written.append(
+                self._summarise(links, Entries(links, part.objects, np.zeros(len(rows)), rings), sizes)
+            )
+        return Entries.join(written), places
+
+    def _batch_rows(self, records: Records) -> int:
+        return max(1, VALUES_PER_BATCH // max(records.objects[:1].size, len(self._pivots), LANDMARKS))
 
     def _page(self, children: Entries, number: int) -> bytes:
         moved = (child for child in numbers_of(children.links) if self.stored_parents.get(child) != number)
@@ -134,7 +149,3 @@ class TreeWriter:
         # A sum of rounded distances could fall short of a true one.
         slack = self._space.relative_slack if members.radii.any() else 0.0
         return Entries(links, members.anchors[anchors], np.array(radii) * (1 + slack), rings)
-
-    def _report(self, number: int | None, stage: str, done: int, total: int) -> None:
-        if number is None:  # an edit reports on its leaves as a whole
-            self._draft.progress(stage, done, total)

@@ -4,15 +4,16 @@ Records that the model was not trained on stand in for queries, and brute force 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import faiss
 import numpy as np
 
 from veilsearch.client.metrics import Batch
-from veilsearch.client.schemes.sketch.model import Coded, Integers, Model, one_thread, train
+from veilsearch.client.schemes.sketch.model import Coded, Floats, Integers, one_thread, train
 from veilsearch.client.schemes.sketch.ranking import NONE, Ranker, by_cell
+from veilsearch.client.store.records import RecordSource
 
 FEWEST_RECORDS = 512
 K = 10
@@ -38,47 +39,86 @@ class Plan(NamedTuple):
         )
 
 
-class Trained(NamedTuple):
-    model: Model
-    coded: Coded
-    held_out: Integers  # rows that the model did not learn from
-
-
 def cheapest(plans: Sequence[Plan], recall: float) -> Plan | None:
     """None if no shortlist was seen to reach this recall, so that every record must be read."""
     return next((plan for plan in plans if plan.recall >= recall), None)
 
 
-def trained(metric: str, objects: Batch) -> Trained:
-    """A model of at least FEWEST_RECORDS vectors, with their codes."""
-    rng = np.random.default_rng()
-    held_out, rest = np.split(rng.permutation(len(objects)), [min(QUERIES, len(objects) // 3)])
-    model = train(metric, objects, rest, rng)
-    coded = model.code(objects)
-    return Trained(model.knowing(coded.errors[held_out]), coded, held_out)
+class Training:
+    """Learns a model from the first parts of a source of at least FEWEST_RECORDS vectors.
+
+    Each part must then be given in turn to `code`, and to `compare`, which may run on another thread.
+    """
+
+    def __init__(self, metric: str, source: RecordSource) -> None:
+        rng, held_out = np.random.default_rng(), min(QUERIES, source.count // 3)
+        seed = int(rng.integers(2**63))
+        self._rows, self._queries = map(np.concatenate, zip(*_drawn(source, seed, 0, held_out), strict=True))
+
+        def others(size: int) -> Iterator[Batch]:
+            return (objects for _, objects in _drawn(source, seed, held_out, held_out + size))
+
+        model = train(metric, source.count, self._queries.shape[1], others, rng)
+        self.model = model.knowing(model.code(self._queries).errors)
+        self.cells = np.empty(source.count, np.min_scalar_type(len(model.centroids)))
+        self.codes = np.empty((source.count, model.code_bytes), np.uint8)
+        self._largest_first = model.frame.faiss_metric == faiss.METRIC_INNER_PRODUCT
+        self._nearest = faiss.ResultHeap(held_out, NEIGHBOURS, self._largest_first)
+        self._coded = self._compared = 0
+
+    def code(self, objects: Batch) -> Coded:
+        coded, rows = self.model.code(objects), slice(self._coded, self._coded + len(objects))
+        self.cells[rows], self.codes[rows], self._coded = coded.cells, coded.codes, rows.stop
+        return coded
+
+    def compare(self, objects: Batch) -> None:
+        """Look among these for the true neighbours of the held-out records. It uses one core."""
+        frame = self.model.frame
+        queries = frame.queries(self._queries)
+        for rows, chunk in frame.chunks(objects):
+            with one_thread():
+                scores, nearest = faiss.knn(queries, chunk, min(NEIGHBOURS, len(chunk)), frame.faiss_metric)
+                self._nearest.add_result(scores, nearest + self._compared + rows.start)
+        self._compared += len(objects)
+
+    def plans(self) -> list[Plan]:
+        """From the cheapest, each with a higher recall than the last. It uses one core."""
+        ranker, heap = Ranker(self.model), self._nearest
+        for cell, rows in by_cell(self.cells).items():
+            ranker.fill(cell, rows, self.codes[rows])
+        heap.finalize()
+        distances = np.where(
+            self._rows[:, None] == heap.I, np.inf, -heap.D if self._largest_first else heap.D
+        )
+        true = np.where(distances <= np.sort(distances, axis=1)[:, K - 1 : K], heap.I, NONE)
+        return _plans(ranker, self.cells, self._rows, self.model.points(self._queries), true)
 
 
-def calibrate(sketch: Trained, objects: Batch) -> list[Plan]:
-    """Plans from the cheapest, each with a higher recall than the last. It uses one core."""
-    model, coded, queries = sketch
-    ranker, count, each = Ranker(model), len(objects), np.arange(len(queries))[:, None]
-    for cell, rows in by_cell(coded.cells).items():
-        ranker.fill(cell, rows, coded.codes[rows])
-    points, sizes = model.points(objects[queries]), np.bincount(coded.cells, minlength=len(model.centroids))
-    true = _true_neighbours(model, objects, queries)
+def _drawn(source: RecordSource, seed: int, start: int, stop: int) -> Iterator[tuple[Integers, Batch]]:
+    """A stretch of the random order that the seed gives to the source: its rows there, and their objects."""
+    done = 0
+    for part in source.parts():
+        rows = np.random.default_rng([seed, done]).permutation(len(part))[max(start - done, 0) : stop - done]
+        yield done + rows, part.objects[rows]
+        if (done := done + len(part)) >= stop:
+            return
+
+
+def _plans(ranker: Ranker, cells: Integers, queries: Integers, points: Floats, true: Integers) -> list[Plan]:
+    """`true` has each query's K nearest other rows and those that tie with the last, among NONEs."""
+    count, each = len(cells), np.arange(len(queries))[:, None]
+    sizes = np.bincount(cells, minlength=len(ranker.model.centroids))
     tied = (true != NONE).sum(axis=1) >= NEIGHBOURS - 1  # among many copies, of which any are as good
 
     # How many codes each query has scanned when it comes to each cell.
     order = ranker.probes(points, np.ones_like(sizes), len(sizes)).cells
     before = np.empty_like(order)
     before[each, order] = sizes[order].cumsum(axis=1) - sizes[order]
-    widest = int(np.quantile(before[each, coded.cells[true]][true != NONE], 0.9995)) + LEAST_SCANNED
+    widest = int(np.quantile(before[each, cells[true]][true != NONE], 0.9995)) + LEAST_SCANNED
 
     # One wide scan is enough: a narrower one would rank alike those of its candidates that it came to.
     ranked = ranker.rank(points, ranker.probes(points, sizes, widest), min(LONGEST_SHORTLIST, count))
-    reached_at = np.where(
-        (ranked == NONE) | (ranked == queries[:, None]), count, before[each, coded.cells[ranked]]
-    )
+    reached_at = np.where((ranked == NONE) | (ranked == queries[:, None]), count, before[each, cells[ranked]])
     is_true = np.array([np.isin(*pair) for pair in zip(ranked, true, strict=True)])
     shortlists, plans = _steps(K, ranked.shape[1], 1.1), []
     for scanned in _steps(LEAST_SCANNED, widest, 1.3).tolist():
@@ -96,20 +136,6 @@ def calibrate(sketch: Trained, objects: Batch) -> list[Plan]:
         if not best or plan.recall > best[-1].recall:
             best.append(plan)
     return best
-
-
-def _true_neighbours(model: Model, objects: Batch, queries: Integers) -> Integers:
-    """Each one's K nearest other rows and those that tie with the last, among NONEs."""
-    frame = model.frame
-    largest_first = frame.faiss_metric == faiss.METRIC_INNER_PRODUCT
-    framed, heap = frame.queries(objects[queries]), faiss.ResultHeap(len(queries), NEIGHBOURS, largest_first)
-    for rows, chunk in frame.chunks(objects):
-        with one_thread():
-            scores, nearest = faiss.knn(framed, chunk, min(NEIGHBOURS, len(chunk)), frame.faiss_metric)
-            heap.add_result(scores, nearest + rows.start)
-    heap.finalize()
-    distances = np.where(queries[:, None] == heap.I, np.inf, -heap.D if largest_first else heap.D)
-    return np.where(distances <= np.sort(distances, axis=1)[:, K - 1 : K], heap.I, NONE)
 
 
 def _steps(first: int, last: int, ratio: float) -> Integers:

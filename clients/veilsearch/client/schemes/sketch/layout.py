@@ -17,13 +17,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from veilsearch.client.schemes.sketch.model import Codes, Integers
+from veilsearch.client.store.addresses import ADDRESS
 from veilsearch.client.store.snapshot import Snapshot
 from veilsearch.client.store.steps import Steps
-from veilsearch.v1.limits import ADDRESS_BYTES
 
 SLOTS = 256
 DIRECTORY_ENTRIES = 256
-ADDRESS = np.dtype(f"V{ADDRESS_BYTES}")
 
 
 class Root(msgspec.Struct, frozen=True):

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from veilsearch.client.schemes.sketch.calibration import Plan
-from veilsearch.client.schemes.sketch.layout import ADDRESS, SLOTS, Block, Directory, Root
+from veilsearch.client.schemes.sketch.layout import SLOTS, Block, Directory, Root
 from veilsearch.client.schemes.sketch.model import Floats, Integers, Model
 from veilsearch.client.schemes.sketch.ranking import NONE, Probes, Ranker
+from veilsearch.client.store.addresses import ADDRESS
 from veilsearch.client.store.snapshot import Snapshot
 from veilsearch.client.store.steps import Steps, together
 

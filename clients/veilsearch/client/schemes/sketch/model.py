@@ -6,7 +6,7 @@ the arithmetic, but a model is plain arrays, so nothing stored depends on its ve
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -162,14 +162,15 @@ class Model:
         return cls(frame, projection, centroids, codebooks, stray_error)
 
 
-def train(metric: str, objects: Batch, rows: Integers, rng: np.random.Generator) -> Model:
-    """Learn from the first of these rows, which are some hundreds or more, in random order."""
-    count, width = objects.shape
-    frame = Frame.around(metric, objects[rows[: max(64, CHUNK_VALUES // width)]])
+def train(
+    metric: str, count: int, width: int, drawn: Callable[[int], Iterator[Batch]], rng: np.random.Generator
+) -> Model:
+    """A model for `count` vectors. `drawn(n)` gives n of them at random, or all of some hundreds or more."""
+    frame = Frame.around(metric, np.concatenate(list(drawn(max(64, CHUNK_VALUES // width)))))
 
     def sample(size: int) -> Iterator[Floats]:
-        chunks = frame.chunks(objects[rows[:size]])
-        return (framed[_squares(framed) <= OUTLIER**2] for _, framed in chunks)
+        chunks = (framed for objects in drawn(size) for _, framed in frame.chunks(objects))
+        return (framed[_squares(framed) <= OUTLIER**2] for framed in chunks)
 
     runs = min(width + width % 2, 64 if width <= 128 else 128, PROJECTION_VALUES // width // 2 * 2)
     cells = max(1, min(count // (CELL_RECORDS_PER_RUN * max(runs, 64)), math.isqrt(count)))

@@ -1,8 +1,7 @@
 """`sketch` as a scheme: its option, when it trains, and which of its parts does what."""
 
-from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property, partial
 from typing import Annotated
 
 import msgspec
@@ -14,15 +13,17 @@ from veilsearch.client.schemes.base import Options, Places
 from veilsearch.client.schemes.brute import Brute
 from veilsearch.client.schemes.copies import orphaned
 from veilsearch.client.schemes.nearest import Nearest
-from veilsearch.client.schemes.sketch.calibration import FEWEST_RECORDS, calibrate, trained
+from veilsearch.client.schemes.sketch.calibration import FEWEST_RECORDS, Training
 from veilsearch.client.schemes.sketch.layout import SLOTS, Block, Directory, Root
 from veilsearch.client.schemes.sketch.loaded import LoadedCodes, encode_model_page
 from veilsearch.client.schemes.sketch.model import METRICS, STRAY_SHARE, Floats, Model
 from veilsearch.client.schemes.sketch.search import search
 from veilsearch.client.schemes.sketch.writer import BlockWriter, page_shape
-from veilsearch.client.store.records import Records
+from veilsearch.client.store.addresses import AddressList
+from veilsearch.client.store.records import Records, RecordSource, Rows
 from veilsearch.client.store.snapshot import Draft
 from veilsearch.client.store.steps import Steps
+from veilsearch.client.support.threads import beside
 
 # Training again is worth it once strays beyond the expected make up this share of the collection.
 DRIFT_SHARE, DRIFT_RECORDS = 0.01, 16
@@ -77,22 +78,25 @@ class Sketch(Brute):
         surplus = root.strays - 2 * STRAY_SHARE * root.added
         return surplus > max(DRIFT_RECORDS, DRIFT_SHARE * self.snapshot.state.count)
 
-    def build(self, draft: Draft, records: Records) -> Steps[Places]:
-        if len(records) < FEWEST_RECORDS:
+    def build_from(self, draft: Draft, source: RecordSource) -> Steps[Rows]:
+        """Of each record it keeps only the cell, the code and the page's address."""
+        if source.count < FEWEST_RECORDS:
             self._root = None
-            return (yield from super().build(draft, records))
+            return (yield from super().build_from(draft, source))
         draft.progress("training", 0, 1)
-        sketch = trained(draft.state.metric, records.objects)
+        training = Training(draft.state.metric, source)
         draft.progress("training", 1, 1)
-        root = Root(
-            b"", (), *page_shape(self.snapshot.space.form, records), trained_on=len(records), by_slot=True
-        )
-        writer = BlockWriter(draft, root, Directory((), []), sketch.model.code_bytes)
-        with ThreadPoolExecutor(1) as pool:  # calibrating is arithmetic, which runs well beside the rest
-            plans = pool.submit(calibrate, sketch, records.objects)
-            places = yield from writer.add(records, sketch.coded)
+        root = Root(b"", (), *page_shape(self.snapshot.space.form, source), source.count, by_slot=True)
+        writer = BlockWriter(draft, root, Directory((), []), training.model.code_bytes)
+        # Calibrating is arithmetic, which runs well beside sealing and uploading.
+        for part in source.parts():
+            cells = training.code(part.objects).cells
+            with beside(partial(training.compare, part.objects)):
+                yield from writer.write_records(part, cells, source.count)
+        with beside(training.plans) as plans:
             yield from draft.flush(idle=True)
-        model_page = draft.put(Kind.INDEX, encode_model_page(sketch.model, plans.result()))
+        places = yield from writer.write_blocks(training.cells, training.codes)
+        model_page = draft.put(Kind.INDEX, encode_model_page(training.model, plans.result()))
         writer.finish(msgspec.structs.replace(root, model=model_page))
         return places
 
@@ -106,7 +110,9 @@ class Sketch(Brute):
         if len(records := Records.join([added, displaced[~displaced.among(removed)]])):
             coded = model.code(records.objects)
             root = _counting(root, model, coded.errors[: len(added)])
-            places = yield from writer.add(records, coded)
+            yield from writer.write_records(records, coded.cells, len(records))
+            labels = yield from writer.write_blocks(coded.cells, coded.codes)
+            places = dict(zip(records.ids.tolist(), labels.tolist(), strict=True))
         writer.finish(root)
         return places
 
@@ -138,6 +144,18 @@ class Sketch(Brute):
         if places is None:
             return {page * per_page: address for page, address in found.items()}
         return {place: found[place // per_page] for place in places}
+
+    def record_pages(self) -> Steps[Iterable[bytes]]:
+        if (root := self._root) is None:
+            return (yield from super().record_pages())
+        entries, found = (yield from Directory.load(self.snapshot, root)).entries, AddressList()
+
+        def take(page: bytes) -> None:
+            block = Block.decode(page, root.page_records)
+            found.extend(block.addresses[block.pages].tolist())
+
+        yield from self.snapshot.visit_index_pages((entry.codes for entry in entries if entry.codes), take)
+        return found
 
     def warm(self) -> Steps[None]:
         if self._root is None:

@@ -1,7 +1,6 @@
 """Writes records into a sketch. A build is an edit of a sketch that has a model and no blocks."""
 
 from collections.abc import Collection, Iterable
-from itertools import chain
 
 import msgspec
 import numpy as np
@@ -9,9 +8,7 @@ from numpy.typing import NDArray
 
 from veilsearch.client.crypto.sealing import PAGE_OVERHEAD, Kind, padme
 from veilsearch.client.metrics.forms import Form
-from veilsearch.client.schemes.base import Places
 from veilsearch.client.schemes.sketch.layout import (
-    ADDRESS,
     DIRECTORY_ENTRIES,
     SLOTS,
     Block,
@@ -19,9 +16,10 @@ from veilsearch.client.schemes.sketch.layout import (
     Entry,
     Root,
 )
-from veilsearch.client.schemes.sketch.model import CHUNK_VALUES, Coded, Integers
+from veilsearch.client.schemes.sketch.model import CHUNK_VALUES, Codes, Integers
 from veilsearch.client.schemes.sketch.ranking import NONE, by_cell
-from veilsearch.client.store.records import Records, encode_pages, read_pages
+from veilsearch.client.store.addresses import ADDRESS
+from veilsearch.client.store.records import Records, RecordSource, Rows, encode_pages, read_pages
 from veilsearch.client.store.snapshot import Draft, shuffled
 from veilsearch.client.store.steps import Steps
 
@@ -31,10 +29,9 @@ SIZED_ON_RECORDS, FITTING_SHARE = 2048, 0.9
 SLACK_BYTES = 16
 
 
-def page_shape(form: Form, records: Records) -> tuple[int, int]:
+def page_shape(form: Form, source: RecordSource) -> tuple[int, int]:
     """How many records go in a page, and one sealed length that nearly all pages will fit."""
-    rows = np.random.default_rng().permutation(len(records))
-    sample = records[rows[: min(SIZED_ON_RECORDS, CHUNK_VALUES // records.objects.shape[1])]]
+    sample = source.sample(min(SIZED_ON_RECORDS, CHUNK_VALUES // (form.width or 1)), form)
     sharing = int(np.clip(SHARED_BYTES // sample.nbytes(form).mean(), 1, MOST_SHARING))
     page_records = 1 << sharing.bit_length() - 1
     lengths = list(map(len, encode_pages(form, sample, [page_records] * (len(sample) // page_records))))
@@ -51,6 +48,10 @@ class BlockWriter:
         self._entries, self._block_pages = self._directory.entries, SLOTS // root.page_records
         self._changed: set[int] = set()
         self._open: dict[int, Block] = {}
+        self._waiting, self._waiting_cells = Records.none(), np.zeros(0, np.int64)  # for a page to fill
+        self._page_cells: list[Integers] = []  # by part, as are the addresses
+        self._addresses: list[NDArray[np.void]] = []
+        self._sealed = 0
 
     def remove(self, places: Collection[int]) -> Steps[Records]:
         """Take out the record pages at these places, and return all that they held."""
@@ -65,25 +66,44 @@ class BlockWriter:
         self._draft.retire(addresses)
         return (yield from read_pages(self._draft.snapshot, addresses)).records()
 
-    def add(self, records: Records, coded: Coded) -> Steps[Places]:
-        width = self._root.page_records
-        dealt = chain.from_iterable(self._shares(*group) for group in by_cell(coded.cells).items())
-        shares = dict(shuffled(list(dealt)))
-        padded = [np.append(rows, np.full(-len(rows) % width, NONE)) for rows in shares.values()]
-        addresses = yield from self._write_records(records, np.concatenate(padded).reshape(-1, width))
-        yield from self._load(number for number in shares if self._entries[number].codes)
+    def write_records(self, records: Records, cells: Integers, total: int) -> Steps[None]:
+        """Page the next part of `total` records. A cell's pages fill in the records' order."""
+        records, cells = Records.join([self._waiting, records]), np.append(self._waiting_cells, cells)
+        width, order = self._root.page_records, cells.argsort(kind="stable")
+        ordered = cells[order]
+        ranks = np.arange(len(order)) - ordered.searchsorted(ordered)  # in the cell
+        in_full_page = ranks < np.bincount(cells)[ordered] // width * width
+        ready = in_full_page | (self._sealed + len(records) == total)
+        self._waiting, self._waiting_cells = records[order[~ready]], ordered[~ready]
 
-        places, done = np.zeros(len(records), np.int64), 0
-        for number, rows in shares.items():
+        opens_page = (within := ranks[ready] % width) == 0
+        pages = np.full((opens_page.sum(), width), NONE)
+        pages[opens_page.cumsum() - 1, within] = order[ready]
+        self._page_cells.append(cells[pages[:, 0]].astype(np.int32))
+        self._addresses.append((yield from self._seal(records, pages, total)))
+
+    def write_blocks(self, cells: Integers, codes: Codes) -> Steps[Rows]:
+        """Enter all the records that were written, and return their places."""
+        width, addresses = self._root.page_records, np.concatenate(self._addresses)
+        self._addresses.clear()
+        pages_of = by_cell(np.concatenate(self._page_cells))
+        shares = [
+            share
+            for cell, rows in by_cell(cells).items()
+            for share in self._shares(cell, rows, pages_of[cell])
+        ]
+        yield from self._load(number for number, _, _ in shares if self._entries[number].codes)
+
+        places = np.zeros(len(cells), np.intp)
+        for number, rows, pages in shuffled(shares):
             block = self._open.pop(number, None) or Block.empty(width, self._code_bytes)
-            free = np.flatnonzero(~block.used[:, 0])[: -(-len(rows) // width)]
+            free = np.flatnonzero(~block.used[:, 0])[: len(pages)]
             slots = (free[:, None] * width + np.arange(width)).ravel()[: len(rows)]
-            block.used.ravel()[slots], block.codes[slots] = True, coded.codes[rows]
-            block.addresses[free], done = addresses[done : done + len(free)], done + len(free)
-            places[rows] = number * SLOTS + slots
+            block.used.ravel()[slots], block.codes[slots] = True, codes[rows]
+            block.addresses[free], places[rows] = addresses[pages], number * SLOTS + slots
             self._write_block(number, block)
             yield from self._draft.flush()
-        return dict(zip(records.ids.tolist(), places.tolist(), strict=True))
+        return places
 
     def finish(self, root: Root) -> None:
         """Write the directory, and this root with it."""
@@ -97,19 +117,20 @@ class BlockWriter:
         root = msgspec.structs.replace(root, directory=tuple(pages))
         self._draft.state.index = msgspec.msgpack.encode(root)
 
-    def _shares(self, cell: int, rows: Integers) -> Iterable[tuple[int, Integers]]:
-        """Deal a cell's new rows to its blocks that have free pages, and then to new ones."""
+    def _shares(self, cell: int, rows: Integers, pages: Integers) -> Iterable[tuple[int, Integers, Integers]]:
+        """Deal a cell's new rows, and their pages, to its blocks that have room, and then to new ones."""
         numbers = list(self._directory.blocks[cell])
         while len(rows):
             if not numbers:
                 numbers.append(len(self._entries))
                 self._entries.append(Entry(cell))
             number = numbers.pop()
-            if room := SLOTS - self._entries[number].pages * self._root.page_records:
-                yield number, rows[:room]
-                rows = rows[room:]
+            if room := self._block_pages - self._entries[number].pages:
+                taken = room * self._root.page_records
+                yield number, rows[:taken], pages[:room]
+                rows, pages = rows[taken:], pages[room:]
 
-    def _write_records(self, records: Records, pages: Integers) -> Steps[NDArray[np.void]]:
+    def _seal(self, records: Records, pages: Integers, total: int) -> Steps[NDArray[np.void]]:
         """Write a page for each row of row numbers, and return their addresses."""
         draft, form, size = self._draft, self._draft.snapshot.space.form, self._root.page_bytes
         # In random order, or the parts of a long upload would show which pages share a cell.
@@ -123,7 +144,8 @@ class BlockWriter:
                 for page in encode_pages(form, records[pages[numbers][used]], used.sum(axis=1).tolist())
             ]
             addresses[numbers] = np.frombuffer(b"".join(sealed), ADDRESS)
-            draft.progress("sealing", start + len(numbers), len(pages))
+            self._sealed += int(used.sum())
+            draft.progress("sealing", self._sealed, total)
             yield from draft.flush()
         return addresses
 
