@@ -68,8 +68,8 @@ class AnchorScheme(TableScheme[R]):
     def admits(self, added: Records) -> Steps[bool]:
         return not (self.snapshot.state.count and (yield from self.breaks_gap(added.objects)))
 
-    def has_drifted(self, added: Batch) -> Steps[bool]:
-        return self.breaks_gap(added)
+    def has_drifted(self, gone: Batch, come: Batch) -> Steps[bool]:
+        return len(come) > 0 and (yield from self.breaks_gap(come))
 
     def forget(self, old: Records, new: Records) -> Steps[bool]:
         chosen = yield from self.load_anchors()

@@ -89,8 +89,11 @@ class PagedScheme(Scheme, ABC):
         yield from ()
         return True
 
-    def has_drifted(self, added: Batch) -> Steps[bool]:
-        """Whether these objects are so unlike those that the index was built for that it should be again."""
+    def has_drifted(self, gone: Batch, come: Batch) -> Steps[bool]:
+        """Whether the index, with these objects gone and come, is too unlike the one that was built.
+
+        If not, the `edit` follows. A record that keeps its object is in neither. The turnover has both.
+        """
         yield from ()
         return False
 

@@ -14,6 +14,7 @@ from veilsearch.client.metrics.forms import Form, boxed
 from veilsearch.client.schemes.base import PagedScheme
 from veilsearch.client.schemes.nearest import Nearest
 from veilsearch.client.store.records import Records, Rows, Stored
+from veilsearch.client.store.snapshot import Snapshot
 from veilsearch.client.store.steps import Steps
 
 FIRST_NEAREST, WIDENING = 4, 4
@@ -36,6 +37,17 @@ def orphaned(scheme: PagedScheme, copies: Batch, old: Records, new: Records) -> 
         staying = [hit.object for _, hit in search.best if hit.id not in removed]
         leaving.difference_update(_contents(form, _batch(copies, staying)))
     return np.flatnonzero([content in leaving for content in contents])
+
+
+def changed_objects(snapshot: Snapshot, old: Records, new: Records) -> tuple[Batch, Batch]:
+    """The objects that go and those that come when `new` replaces `old`. Kept ones are in neither."""
+    if not len(old) or not len(new):
+        return old.objects, new.objects
+    before, after = (
+        zip(each.ids, _contents(snapshot.space.form, each.objects), strict=True) for each in (old, new)
+    )
+    kept = {id for id, _ in set(before).intersection(after)}
+    return old.objects[~old.among(kept)], new.objects[~new.among(kept)]
 
 
 def nearest_staying(scheme: PagedScheme, objects: Batch, old: Records) -> Steps[Batch]:

@@ -4,8 +4,10 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
+from veilsearch.client.metrics import Batch
 from veilsearch.client.schemes.lsh import Lsh, LshPlan
 from veilsearch.client.schemes.table_scheme import IndexRoot, TableScheme
+from veilsearch.client.store.steps import Steps
 
 Recall = Annotated[float, msgspec.Meta(gt=0, lt=1)]  # of the ten nearest
 Tables = Annotated[int, msgspec.Meta(ge=1, le=256)]
@@ -26,7 +28,7 @@ class LshScheme(TableScheme[R]):
     def lsh(self) -> Lsh:
         return Lsh(self.snapshot.secret("lsh"), self.root.plan, self.snapshot.space.form.width or 0)
 
-    def wants_rebuild(self, changed: int) -> bool:
-        """The cells were planned for the distances between neighbours, which move with the count."""
-        count = self.snapshot.state.count
-        return super().wants_rebuild(changed) or not count / 2 < self.root.planned_for < 2 * count
+    def has_drifted(self, gone: Batch, come: Batch) -> Steps[bool]:
+        """The cells were planned for the distances between neighbours, which move with the records."""
+        yield from ()
+        return self.is_stale(self.root.planned_for)

@@ -11,6 +11,7 @@ from veilsearch.client.engines.changes import Effect
 from veilsearch.client.engines.paged.reader import PagedReader
 from veilsearch.client.engines.paged.rotation import Rotation
 from veilsearch.client.engines.upsert import Upsert
+from veilsearch.client.schemes.copies import changed_objects
 from veilsearch.client.store import log as logs
 from veilsearch.client.store.locations import PLACE, ROW_SHIFT, Locations, packed, places_of
 from veilsearch.client.store.log import Log
@@ -122,7 +123,7 @@ class PagedWriter:
 
     def _build(self, source: RecordSource) -> None:
         transaction, state = self._transaction, self._state
-        transaction.draft.rebuilt, state.log = True, logs.emptied()
+        transaction.draft.rebuilt, state.log, state.turnover = True, logs.emptied(), 0
         state.index, state.ids, state.metadata, state.count = b"", b"", b"", source.count
         if source.count:
             places = transaction.run(self._scheme.build_from(transaction.draft, source))
@@ -150,7 +151,9 @@ class PagedWriter:
         """Return whether an edit can make this change. If not, it takes a build."""
         if len(old) and not (yield from self._scheme.forget(old, new)):
             return False
-        return not (len(new) and (yield from self._scheme.has_drifted(new.objects)))
+        gone, come = changed_objects(self._transaction.snapshot, old, new)
+        self._state.turnover += len(gone) + len(come)
+        return not ((len(gone) or len(come)) and (yield from self._scheme.has_drifted(gone, come)))
 
     def _edit(self, old: Records, removed: Locations, new: Records) -> Steps[None]:
         draft, state, ids = self._transaction.draft, self._state, self._indexes.ids

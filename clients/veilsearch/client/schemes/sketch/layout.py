@@ -31,8 +31,8 @@ class Root(msgspec.Struct, frozen=True):
     page_records: int  # a power of two
     page_bytes: int  # the sealed length of every record page that fits it
     trained_on: int
-    added: int = 0  # records since the training
-    strays: int = 0  # those of them that the model codes badly
+    added: int = 0  # vectors since the training
+    strays: int = 0  # vectors that the model codes badly: those added since, less those removed
     by_slot: bool = False  # whether places are labels
 
 

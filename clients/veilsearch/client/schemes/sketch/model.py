@@ -119,6 +119,10 @@ class Model:
             coded.errors[rows] = _squares(framed) - _squares(points) + _squares(residuals)
         return coded
 
+    def strays(self, objects: Batch) -> int:
+        """How many of them it codes badly."""
+        return int((self.code(objects).errors > self.stray_error).sum()) if len(objects) else 0
+
     def holds(self, objects: Batch) -> NDArray[np.bool_]:
         """Whether the model has a copy of each, as its centre, as a centroid or in most of its codebooks.
 

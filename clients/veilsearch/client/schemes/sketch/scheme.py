@@ -16,14 +16,14 @@ from veilsearch.client.schemes.nearest import Nearest
 from veilsearch.client.schemes.sketch.calibration import FEWEST_RECORDS, Training
 from veilsearch.client.schemes.sketch.layout import SLOTS, Block, Directory, Root
 from veilsearch.client.schemes.sketch.loaded import LoadedCodes, encode_model_page
-from veilsearch.client.schemes.sketch.model import METRICS, STRAY_SHARE, Floats, Model
+from veilsearch.client.schemes.sketch.model import METRICS, STRAY_SHARE
 from veilsearch.client.schemes.sketch.search import search
 from veilsearch.client.schemes.sketch.writer import BlockWriter, page_shape
 from veilsearch.client.store.addresses import AddressList
 from veilsearch.client.store.records import Records, RecordSource, Rows
 from veilsearch.client.store.snapshot import Draft
 from veilsearch.client.store.steps import Steps
-from veilsearch.client.support.threads import beside
+from veilsearch.client.support.worker import Worker
 
 # Training again is worth it once strays beyond the expected make up this share of the collection.
 DRIFT_SHARE, DRIFT_RECORDS = 0.01, 16
@@ -56,27 +56,22 @@ class Sketch(Brute):
         index = _decode_index(self.snapshot.state.index) if self.snapshot.state.index else None
         return index if isinstance(index, Root) else None
 
-    def wants_rebuild(self, changed: int) -> bool:
-        count = self.snapshot.state.count
-        if super().wants_rebuild(changed):
-            return True
-        if (root := self._root) is None:
-            return count + changed >= FEWEST_RECORDS
-        return root.added + changed > root.trained_on or 2 * (count - changed) < root.trained_on
-
     def forget(self, old: Records, new: Records) -> Steps[bool]:
         if (root := self._root) is None:
             return True
         loaded, _ = yield from LoadedCodes.load(self.snapshot, root)
         return not len((yield from orphaned(self, old.objects[loaded.model.holds(old.objects)], old, new)))
 
-    def has_drifted(self, added: Batch) -> Steps[bool]:
+    def has_drifted(self, gone: Batch, come: Batch) -> Steps[bool]:
+        count = self.snapshot.state.count - len(gone) + len(come)
         if (root := self._root) is None:
-            return False
-        loaded, _ = yield from LoadedCodes.load(self.snapshot, root)
-        root = _counting(root, loaded.model, loaded.model.code(added).errors)
-        surplus = root.strays - 2 * STRAY_SHARE * root.added
-        return surplus > max(DRIFT_RECORDS, DRIFT_SHARE * self.snapshot.state.count)
+            return count >= FEWEST_RECORDS
+        if (added := root.added + len(come)) > root.trained_on or 2 * count < root.trained_on:
+            return True
+        model = (yield from LoadedCodes.load(self.snapshot, root))[0].model
+        strays = max(root.strays + model.strays(come) - model.strays(gone), 0)
+        self._root = msgspec.structs.replace(root, added=added, strays=strays)  # for the edit to store
+        return strays - 2 * STRAY_SHARE * added > max(DRIFT_RECORDS, DRIFT_SHARE * count)
 
     def build_from(self, draft: Draft, source: RecordSource) -> Steps[Rows]:
         """Of each record it keeps only the cell, the code and the page's address."""
@@ -88,12 +83,12 @@ class Sketch(Brute):
         draft.progress("training", 1, 1)
         root = Root(b"", (), *page_shape(self.snapshot.space.form, source), source.count, by_slot=True)
         writer = BlockWriter(draft, root, Directory((), []), training.model.code_bytes)
-        # Calibrating is arithmetic, which runs well beside sealing and uploading.
-        for part in source.parts():
-            cells = training.code(part.objects).cells
-            with beside(partial(training.compare, part.objects)):
-                yield from writer.write_records(part, cells, source.count)
-        with beside(training.plans) as plans:
+        with Worker() as worker:  # calibrating is arithmetic, which runs well beside sealing and uploading
+            for part in source.parts():
+                compared = worker.submit(partial(training.compare, part.objects))
+                yield from writer.write_records(part, training.code(part.objects).cells, source.count)
+                compared.result()
+            plans = worker.submit(training.plans)
             yield from draft.flush(idle=True)
         places = yield from writer.write_blocks(training.cells, training.codes)
         model_page = draft.put(Kind.INDEX, encode_model_page(training.model, plans.result()))
@@ -109,7 +104,6 @@ class Sketch(Brute):
         displaced = yield from writer.remove(set(removed.values()))
         if len(records := Records.join([added, displaced[~displaced.among(removed)]])):
             coded = model.code(records.objects)
-            root = _counting(root, model, coded.errors[: len(added)])
             yield from writer.write_records(records, coded.cells, len(records))
             labels = yield from writer.write_blocks(coded.cells, coded.codes)
             places = dict(zip(records.ids.tolist(), labels.tolist(), strict=True))
@@ -167,9 +161,3 @@ class Sketch(Brute):
         if self._root:
             entries = (yield from Directory.load(self.snapshot, self._root)).entries
             yield from self.snapshot.index_plaintexts([entry.metadata for entry in entries if entry.metadata])
-
-
-def _counting(root: Root, model: Model, errors: Floats) -> Root:
-    """The root after adding records with these coding errors."""
-    strays = int((errors > model.stray_error).sum())
-    return msgspec.structs.replace(root, added=root.added + len(errors), strays=root.strays + strays)
