@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from testkit.folding import fold, folded_and_logged
+from testkit.streaming import STREAMING, shrink_parts
 from veilsearch.client import Client, NotFound, Signature
 from veilsearch.client.engines.paged.reader import PagedReader
 from veilsearch.client.transport.driver import Driver
@@ -121,8 +122,15 @@ def too_alike(name, orders, classes):
     return found
 
 
-@pytest.mark.parametrize("scheme", COUNTS)
-def test_neighbours_in_the_trace_are_no_more_alike_than_chance(tmp_path, key, trace, scheme):
+@pytest.mark.parametrize(
+    ("scheme", "streamed"),
+    [*((scheme, False) for scheme in COUNTS), *((scheme, True) for scheme in STREAMING)],
+)
+def test_neighbours_in_the_trace_are_no_more_alike_than_chance(
+    tmp_path, key, trace, monkeypatch, scheme, streamed
+):
+    if streamed:
+        shrink_parts(monkeypatch)
     metric, objects, metadata = classed(scheme, COUNTS[scheme])
     ids = list(map(str, range(len(objects))))
     with Client(tmp_path / "vault", key) as client:

@@ -301,7 +301,7 @@ def test_a_query_leaves_thread_settings_alone(client):
 
 def test_a_stored_model_codes_alike():
     records = clustered(1500)
-    model = train("cosine", records, np.arange(1500), np.random.default_rng(0))
+    model = train("cosine", *records.shape, lambda size: iter([records[:size]]), np.random.default_rng(0))
     for ours, theirs in zip(model.code(records), Model.decode(model.encode()).code(records), strict=True):
         assert np.array_equal(ours, theirs)
 

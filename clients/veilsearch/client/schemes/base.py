@@ -92,7 +92,7 @@ class PagedScheme(Scheme, ABC):
     def has_drifted(self, gone: Batch, come: Batch) -> Steps[bool]:
         """Whether the index, with these objects gone and come, is too unlike the one that was built.
 
-        If not, the `edit` follows. A record that keeps its object is in neither. The turnover has both.
+        If not, the `edit` follows. A record that keeps its object is in neither.
         """
         yield from ()
         return False

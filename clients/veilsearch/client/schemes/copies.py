@@ -32,7 +32,7 @@ def orphaned(scheme: PagedScheme, copies: Batch, old: Records, new: Records) -> 
     leaving = set(_contents(form, old.objects)).difference(_contents(form, new.objects))
     contents = _contents(form, copies)
     suspects = {content: row for row, content in enumerate(contents) if content in leaving}
-    searches = yield from _search(scheme, copies[list(suspects.values())], QuerySpec(None, radius=0.0))
+    searches = yield from search_for(scheme, copies[list(suspects.values())], QuerySpec(None, radius=0.0))
     for search in searches:
         staying = [hit.object for _, hit in search.best if hit.id not in removed]
         leaving.difference_update(_contents(form, _batch(copies, staying)))
@@ -54,14 +54,17 @@ def nearest_staying(scheme: PagedScheme, objects: Batch, old: Records) -> Steps[
     """For each object, that of the nearest record that is not in `old`. There must be one."""
     removed, found, k = set(old.ids), dict[int, Stored](), FIRST_NEAREST
     while rows := [row for row in range(len(objects)) if row not in found]:
-        for row, search in zip(rows, (yield from _search(scheme, objects[rows], QuerySpec(k))), strict=True):
+        for row, search in zip(
+            rows, (yield from search_for(scheme, objects[rows], QuerySpec(k))), strict=True
+        ):
             if staying := [hit for _, hit in search.best if hit.id not in removed]:
                 found[row] = staying[0]
         k *= WIDENING
     return _batch(objects, [found[row].object for row in range(len(objects))])
 
 
-def _search(scheme: PagedScheme, objects: Batch, spec: QuerySpec) -> Steps[list[Nearest]]:
+def search_for(scheme: PagedScheme, objects: Batch, spec: QuerySpec) -> Steps[list[Nearest]]:
+    """A finished search for each object, in the indexes alone."""
     searches = [Nearest(scheme.snapshot.space, objects[row : row + 1], spec) for row in range(len(objects))]
     if searches:
         yield from scheme.search(searches)

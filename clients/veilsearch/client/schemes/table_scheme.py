@@ -14,8 +14,6 @@ from veilsearch.client.store.snapshot import Draft
 from veilsearch.client.store.steps import Steps
 from veilsearch.client.store.table import NewRow, RowTable, TableRoot
 
-STALE_TURNOVER = 1 / 4
-
 
 class IndexRoot(msgspec.Struct, array_like=True, kw_only=True):
     """What such a scheme keeps in its state. The table is stored after a subclass's own fields."""
@@ -48,10 +46,6 @@ class TableScheme(PagedScheme, Generic[R]):
     @abstractmethod
     def build(self, draft: Draft, records: Records) -> Steps[Places]:
         """Write an index of one or more records, and set `draft.state.index`."""
-
-    def is_stale(self, built_on: int) -> bool:
-        """Whether what a build measured on so many records, such as how near neighbours lie, may be wrong."""
-        return self.snapshot.state.turnover >= STALE_TURNOVER * built_on
 
     def locate(self, places: Collection[int] | None) -> Steps[dict[int, bytes]]:
         return self.table.locate(places)

@@ -21,7 +21,7 @@ from veilsearch.client.store.snapshot import Draft
 from veilsearch.client.store.steps import Steps
 
 BUCKETS = 1024
-MEMORY_BYTES, PART_BYTES = 32 << 20, 16 << 20
+MEMORY_BYTES, PART_BYTES = 32 << 20, 8 << 20
 RECORD_BYTES = 100  # what a record costs in memory beyond its stored size
 
 _SALT = os.urandom(16)

@@ -46,7 +46,7 @@ class State(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     extractor: str | None = None  # the name of what turns images into objects
     vocabulary: bytes = b""  # what the extractor learnt from the first images
     count: int = 0  # of the records in the indexes, whatever the log says of them
-    turnover: int = 0  # how many objects have come to the indexes or left them since they were built
+    departed: int = 0  # how many objects have left the indexes since they were built
     next_id: str = "0"  # in decimal, because it passes every numeric id that a user gives, however long
     generation: bytes  # random, and new after each purge, which tells clients to empty their caches
     ids: bytes = b""  # the root of the map from an id to its record's location

@@ -123,7 +123,7 @@ class PagedWriter:
 
     def _build(self, source: RecordSource) -> None:
         transaction, state = self._transaction, self._state
-        transaction.draft.rebuilt, state.log, state.turnover = True, logs.emptied(), 0
+        transaction.draft.rebuilt, state.log, state.departed = True, logs.emptied(), 0
         state.index, state.ids, state.metadata, state.count = b"", b"", b"", source.count
         if source.count:
             places = transaction.run(self._scheme.build_from(transaction.draft, source))
@@ -152,7 +152,7 @@ class PagedWriter:
         if len(old) and not (yield from self._scheme.forget(old, new)):
             return False
         gone, come = changed_objects(self._transaction.snapshot, old, new)
-        self._state.turnover += len(gone) + len(come)
+        self._state.departed += len(gone)
         return not ((len(gone) or len(come)) and (yield from self._scheme.has_drifted(gone, come)))
 
     def _edit(self, old: Records, removed: Locations, new: Records) -> Steps[None]:

@@ -7,13 +7,14 @@ import numpy as np
 
 from veilsearch.client.crypto.sealing import Kind
 from veilsearch.client.errors import InvalidInput
+from veilsearch.client.inputs.arguments import QuerySpec
 from veilsearch.client.metrics import Batch, Matrix
 from veilsearch.client.metrics.distances import unit
 from veilsearch.client.schemes import lsh
 from veilsearch.client.schemes.aspe.calibration import plan_cells
 from veilsearch.client.schemes.aspe.transform import Transform
 from veilsearch.client.schemes.base import Options, Places
-from veilsearch.client.schemes.copies import orphaned
+from veilsearch.client.schemes.copies import orphaned, search_for
 from veilsearch.client.schemes.lsh_scheme import LshRoot, LshScheme, Recall, Tables
 from veilsearch.client.schemes.nearest import Nearest
 from veilsearch.client.store.records import Records
@@ -27,6 +28,8 @@ ROWS_PER_BLOCK = 4096
 SPARE, WIDENING = 2, 4
 # If the query's cells are less likely than this to hold a record as far as the k-th hit, all rows are ranked.
 LEAST_CHANCE = 0.2
+PROBES = 32  # of an edit's new vectors, which are searched for to see whether the cells still suit them
+MOST_RECALL_LOST = 0.015  # on average over the collection, before the cells are planned again
 
 
 class AspeOptions(Options, frozen=True):
@@ -34,9 +37,14 @@ class AspeOptions(Options, frozen=True):
     tables: Tables | None = None
 
 
-class AspeRoot(LshRoot):
+class _Planned(LshRoot):
     for_records: list[bytes]  # the pages of each side of the transform; a reader loads only the second
     for_queries: list[bytes]
+
+
+class AspeRoot(_Planned, kw_only=True):
+    # The recall that queries at the vectors added since the build would lack, summed. It follows the table.
+    shortfall: float = 0.0
 
 
 class Aspe(LshScheme[AspeRoot]):
@@ -56,6 +64,17 @@ class Aspe(LshScheme[AspeRoot]):
         [page] = yield from self.snapshot.index_pages(self.root.for_queries[:1], _decode)
         central = (self._vectors(old.objects) == page[: old.objects.shape[1]]).all(axis=1)
         return not len((yield from orphaned(self, old.objects[central], old, new)))
+
+    def has_drifted(self, gone: Batch, come: Batch) -> Steps[bool]:
+        """New vectors may lie further from their neighbours than those that the cells were planned for."""
+        if (yield from super().has_drifted(gone, come)):
+            return True
+        if len(come):
+            probes = come[np.random.default_rng().permutation(len(come))[:PROBES]]
+            searches = yield from search_for(self, probes, QuerySpec(lsh.NEIGHBOURS))
+            recall = float(np.mean(list(map(self._expected_recall, searches))))
+            self.root.shortfall += (self.options.recall - recall) * len(come)
+        return self.root.shortfall > MOST_RECALL_LOST * (self.snapshot.state.count + len(come))
 
     def build(self, draft: Draft, records: Records) -> Steps[Places]:
         if (width := records.objects.shape[1]) > MAX_DIMENSIONS:
@@ -112,9 +131,15 @@ class Aspe(LshScheme[AspeRoot]):
             else:
                 return
 
-    def _chance(self, distance: float) -> float:
+    def _expected_recall(self, nearest: Nearest) -> float:
+        if self._chance(nearest.bound) < LEAST_CHANCE:
+            return 1.0  # every row was ranked
+        return self._chance(nearest.space.from_reported(np.array([distance for distance, _ in nearest.best])))
+
+    def _chance(self, distances: float | Matrix) -> float:
+        """That a record so far from a query shares a cell with it, on average."""
         plan = self.root.plan
-        return float(lsh.chance_of_meeting(np.array(distance), plan.width, plan.hashes, plan.tables))
+        return float(lsh.chance_of_meeting(np.array(distances), plan.width, plan.hashes, plan.tables).mean())
 
     def _vectors(self, objects: Batch) -> Matrix:
         """Rows whose Euclidean distances are those of the space."""

@@ -60,10 +60,6 @@ class Fdh(AnchorScheme[FdhRoot]):
         pool = (yield from self._hash()).anchors
         return NO_ANCHOR in nearest_beyond(self.snapshot.space, added, pool, self.root.gap)[0]
 
-    def has_drifted(self, gone: Batch, come: Batch) -> Steps[bool]:
-        """The bits tell records apart only near the anchors, and the candidates were counted at the build."""
-        return self.is_stale(self.built_on) or (yield from super().has_drifted(gone, come))
-
     def substitutes(self, chosen: Batch, rows: Rows, old: Records) -> Steps[Batch | None]:
         """The nearest records, which give most objects the same bits. So the stored bitmaps can stay."""
         return (yield from nearest_staying(self, chosen[rows], old))

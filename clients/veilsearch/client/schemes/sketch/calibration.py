@@ -81,11 +81,16 @@ class Training:
                 self._nearest.add_result(scores, nearest + self._compared + rows.start)
         self._compared += len(objects)
 
-    def plans(self) -> list[Plan]:
-        """From the cheapest, each with a higher recall than the last. It uses one core."""
-        ranker, heap = Ranker(self.model), self._nearest
+    def ranker(self) -> Ranker:
+        """With every code. Fill it on the thread that coded them, whose heap has room to spare by then."""
+        ranker = Ranker(self.model)
         for cell, rows in by_cell(self.cells).items():
             ranker.fill(cell, rows, self.codes[rows])
+        return ranker
+
+    def plans(self, ranker: Ranker) -> list[Plan]:
+        """From the cheapest, each with a higher recall than the last. It uses one core."""
+        heap = self._nearest
         heap.finalize()
         distances = np.where(
             self._rows[:, None] == heap.I, np.inf, -heap.D if self._largest_first else heap.D

@@ -77,7 +77,7 @@ class Frame:
 
     def chunks(self, objects: Batch) -> Iterator[tuple[slice, Floats]]:
         """A few megabytes at a time, so that a memory-mapped file is never loaded whole."""
-        step = max(1, CHUNK_VALUES // objects.shape[1])
+        step = max(1, CHUNK_VALUES // 2 // objects.shape[1])
         for start in range(0, len(objects), step):
             rows = slice(start, min(start + step, len(objects)))
             yield rows, self.records(objects[rows])
@@ -230,9 +230,11 @@ def _projection(sample: Floats, runs: int, rng: np.random.Generator) -> Floats:
 
 def _assigned(points: Floats, centroids: Floats) -> tuple[Integers, Floats]:
     """Each point's cell, and its offset from that cell's centroid."""
-    scores = points @ centroids.T
-    scores -= _squares(centroids) / 2
-    cells = scores.argmax(axis=1)
+    cells, halves = np.empty(len(points), np.int64), _squares(centroids) / 2
+    for start in range(0, len(points), step := max(1, CHUNK_VALUES // len(centroids))):
+        scores = points[start : start + step] @ centroids.T
+        scores -= halves
+        cells[start : start + step] = scores.argmax(axis=1)
     return cells, points - centroids[cells]
 
 
