@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from veilsearch.client.crypto.keys import Key
     from veilsearch.client.images import Extractor
     from veilsearch.client.metrics import Graph, Metric, Signature
-    from veilsearch.client.results import Cost, Hit, Info, Record, Result, Verified
+    from veilsearch.client.results import Cost, Hit, Info, Member, Record, Result, Verified
 
 # Imported on first use, lightest first, so that a command that needs only a key does not wait for NumPy.
 _MODULES = ("results", "crypto.keys", "metrics", "images", "client", "asynchronous")
@@ -39,6 +39,7 @@ __all__ = [
     "IntegrityError",
     "InvalidInput",
     "Key",
+    "Member",
     "Metric",
     "NotFound",
     "PermissionDenied",

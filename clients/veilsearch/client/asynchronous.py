@@ -190,6 +190,9 @@ class AsyncCollection(_Facade[Collection]):
     compact = _awaited(Collection.compact)
     rotate = _awaited(Collection.rotate)
     reader_key = _awaited(Collection.reader_key)
+    grant = _awaited(Collection.grant)
+    revoke = _awaited(Collection.revoke)
+    members = _awaited(Collection.members)
 
 
 def _constructing(constructor: Callable[P, Client]) -> Callable[Concatenate[_Facade[Client], P], None]:

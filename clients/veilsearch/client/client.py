@@ -137,7 +137,7 @@ class Client:
         With `extractor` it holds images, and the metric is the extractor's unless another is given.
         With `exist_ok`, an existing one is returned if it has this metric and any other settings given.
         """
-        self._key.require_owner()
+        self._key.require_owner("create a collection")
         name, given = arguments.name(name), frames.plain_options(options)
         metric, scheme = arguments.choice(metric, "metric", Metric), arguments.choice(scheme, "scheme")
         exist_ok = arguments.flag(exist_ok, "exist_ok")
@@ -209,7 +209,7 @@ class Client:
 
     def drop_collection(self, name: str) -> None:
         """Erase a collection and its payloads at once, even if it is damaged."""
-        self._key.require_owner()
+        self._key.require_owner("drop a collection")
         slot = self._slot(name)
         while True:
             try:
@@ -249,11 +249,17 @@ class Client:
         replies = self._driver.list_heads(
             lambda challenge: ListRequest(owner=key.owner, signature=key.sign(LISTING_CONTEXT + challenge))
         )
+        damaged = {reply.damaged for reply in replies if reply.damaged}
         for signed in (reply.signed for reply in replies if not reply.damaged):
             manifest, version = manifests.verify(signed, key.owner)
             epoch = None if manifest.dropped else Epoch.of(key, manifest.collection_id, manifest.epoch)
-            heads[manifest.slot] = epoch.open_state(manifest).name if epoch else None, version
-        return heads, {reply.damaged for reply in replies if reply.damaged}
+            with suppress(Damaged):
+                name = epoch.open_state(manifest).name if epoch else None
+                if name is None or key.slot(name) == manifest.slot:
+                    heads[manifest.slot] = name, version
+                    continue
+            damaged.add(manifest.slot)  # by a writer
+        return heads, damaged
 
     def _listing(self) -> tuple[list[str], list[str]]:
         """The names of the sound collections and of the damaged ones."""

@@ -7,6 +7,7 @@ from functools import cache, partial
 from typing import Any, BinaryIO, NoReturn, Unpack
 
 from veilsearch.client.crypto.keys import Key
+from veilsearch.client.engines import members
 from veilsearch.client.engines.base import Capability, Engine
 from veilsearch.client.engines.changes import Delete, Update, UpdateWhere
 from veilsearch.client.engines.reader import Queries
@@ -16,7 +17,7 @@ from veilsearch.client.images.converter import ImageConverter, ImageUpsert
 from veilsearch.client.inputs import arguments, frames, json_values
 from veilsearch.client.inputs.filters import Where, parse_filter
 from veilsearch.client.options import QueryOptions
-from veilsearch.client.results import Cost, Hit, Info, Record, Result, Verified
+from veilsearch.client.results import Cost, Hit, Info, Member, Record, Result, Verified
 from veilsearch.client.store.payloads import Payload
 from veilsearch.client.store.snapshot import Progress, no_progress
 
@@ -228,13 +229,32 @@ class Collection:
         self._engine.rebuild(progress or no_progress, rekey=False)
 
     def rotate(self, *, progress: Progress | None = None) -> None:
-        """Seal everything again under new keys, in one commit. Every reader key so far stops working."""
+        """Seal everything again under new keys, in one commit. Reader keys stop working; members' go on."""
+        self._engine.slot.key.require_owner("rotate")
         self._engine.rebuild(progress or no_progress, rekey=True)
 
     def reader_key(self, payloads: bool = True) -> Key:
         """A key that searches and reads this collection, with or without payloads, and can change nothing."""
         self._engine.require(Capability.READER_KEYS)
         return self._engine.reader_key(payloads=payloads)
+
+    def grant(self, name: str, write: bool = False, payloads: bool = True) -> Key:
+        """Add a member, and return their key, of which there is no other copy. It takes the owner's key.
+
+        A member searches and reads, with `write` also changes records and compacts, and without `payloads`
+        can neither open nor store any. No service sees the name.
+        """
+        name = arguments.name(name, "a member's")
+        write, payloads = arguments.flag(write, "write"), arguments.flag(payloads, "payloads")
+        return members.grant(self._engine, name, write=write, payloads=payloads)
+
+    def revoke(self, name: str, *, progress: Progress | None = None) -> None:
+        """Remove a member by a `rotate`, which also ends every reader key. The other members carry on."""
+        members.revoke(self._engine, arguments.name(name, "a member's"), progress or no_progress)
+
+    def members(self) -> list[Member]:
+        """Those who have been granted a key and not revoked, by name. Only the owner's key can list them."""
+        return members.members(self._engine)
 
     def _queries(self, objects: Sequence[Any]) -> Queries:
         label = "query {}".format if len(objects) > 1 else "the query".format

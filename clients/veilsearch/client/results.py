@@ -82,3 +82,12 @@ class Verified:
     records: int
     pages: int
     payloads: int
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """One who was granted a key to a collection: whether they may `write`, and may open `payloads`."""
+
+    name: str
+    write: bool
+    payloads: bool

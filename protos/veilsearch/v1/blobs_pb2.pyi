@@ -37,7 +37,7 @@ class PutRequest(_message.Message):
     last: _builtins.bool
     """This is the blob's last piece. A blob that lacks one cannot be committed."""
     permit: _builtins.bytes
-    """The owner's signature of the slot and the lease."""
+    """As in IndexService's WriteRequest."""
     def __init__(
         self,
         *,

@@ -421,8 +421,9 @@ class WriteRequest(_message.Message):
     rows: _builtins.bytes
     """A serialised Rows: those that the commit adds. A call's pieces are joined in order."""
     permit: _builtins.bytes
-    """The owner's signature of the slot and the lease, which pages and a commit need. It is never served, so
-    the manifests that readers are shown are not enough to write with.
+    """A signature of the slot and the lease, which pages and a commit need: the owner's, or that of a writer on
+    the roster, followed by their public key. It is never served, so the manifests that readers are shown are
+    not enough to write with.
     """
     retries: _builtins.bool
     """If this commit loses, the client will at once send another under the same lease. The service then holds

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cveilsearch/v1/manifest.proto\x12\rveilsearch.v1\"\x82\x02\n\x08Manifest\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0c\n\x04slot\x18\x02 \x01(\x0c\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12\x0e\n\x06parent\x18\x04 \x01(\x0c\x12\x10\n\x08write_id\x18\x05 \x01(\x0c\x12\x15\n\rcollection_id\x18\x06 \x01(\x0c\x12\r\n\x05\x65poch\x18\x07 \x01(\x0c\x12\x14\n\x0c\x63hanges_hash\x18\x08 \x01(\x0c\x12\x0f\n\x07rebuilt\x18\t \x01(\x08\x12\r\n\x05purge\x18\n \x01(\x08\x12\x0f\n\x07\x64ropped\x18\x0b \x01(\x08\x12\x14\n\x0csealed_state\x18\x0c \x01(\x0c\x12\x11\n\timmediate\x18\r \x01(\x08\x12\x0e\n\x06recent\x18\x0e \x03(\x0c\"5\n\x0eSignedManifest\x12\x10\n\x08manifest\x18\x01 \x01(\x0c\x12\x11\n\tsignature\x18\x02 \x01(\x0c\"S\n\x04Head\x12-\n\x06signed\x18\x01 \x01(\x0b\x32\x1d.veilsearch.v1.SignedManifest\x12\r\n\x05links\x18\x02 \x03(\x0c\x12\r\n\x05pages\x18\x03 \x03(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cveilsearch/v1/manifest.proto\x12\rveilsearch.v1\"\xd3\x02\n\x08Manifest\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0c\n\x04slot\x18\x02 \x01(\x0c\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12\x0e\n\x06parent\x18\x04 \x01(\x0c\x12\x10\n\x08write_id\x18\x05 \x01(\x0c\x12\x15\n\rcollection_id\x18\x06 \x01(\x0c\x12\r\n\x05\x65poch\x18\x07 \x01(\x0c\x12\x14\n\x0c\x63hanges_hash\x18\x08 \x01(\x0c\x12\x0f\n\x07rebuilt\x18\t \x01(\x08\x12\r\n\x05purge\x18\n \x01(\x08\x12\x0f\n\x07\x64ropped\x18\x0b \x01(\x08\x12\x14\n\x0csealed_state\x18\x0c \x01(\x0c\x12\x11\n\timmediate\x18\r \x01(\x08\x12\x0e\n\x06recent\x18\x0e \x03(\x0c\x12(\n\x06roster\x18\x0f \x01(\x0b\x32\x18.veilsearch.v1.RosterPin\x12%\n\x06writer\x18\x10 \x01(\x0b\x32\x15.veilsearch.v1.Writer\"A\n\tRosterPin\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x0c\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x11\n\tsignature\x18\x03 \x01(\x0c\"*\n\x06Writer\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x13\n\x0b\x63\x65rtificate\x18\x02 \x01(\x0c\"\x9b\x01\n\x06Roster\x12,\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x1b.veilsearch.v1.Roster.Entry\x12\x16\n\x0esealed_members\x18\x02 \x01(\x0c\x12\x0f\n\x07\x65\x61rlier\x18\x03 \x01(\x0c\x1a:\n\x05\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x13\n\x0b\x63\x65rtificate\x18\x02 \x01(\x0c\x12\x0f\n\x07wrapped\x18\x03 \x01(\x0c\"5\n\x0eSignedManifest\x12\x10\n\x08manifest\x18\x01 \x01(\x0c\x12\x11\n\tsignature\x18\x02 \x01(\x0c\"S\n\x04Head\x12-\n\x06signed\x18\x01 \x01(\x0b\x32\x1d.veilsearch.v1.SignedManifest\x12\r\n\x05links\x18\x02 \x03(\x0c\x12\r\n\x05pages\x18\x03 \x03(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,9 +22,17 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'veilsearch.v1.manifest_pb2'
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_MANIFEST']._serialized_start=48
-  _globals['_MANIFEST']._serialized_end=306
-  _globals['_SIGNEDMANIFEST']._serialized_start=308
-  _globals['_SIGNEDMANIFEST']._serialized_end=361
-  _globals['_HEAD']._serialized_start=363
-  _globals['_HEAD']._serialized_end=446
+  _globals['_MANIFEST']._serialized_end=387
+  _globals['_ROSTERPIN']._serialized_start=389
+  _globals['_ROSTERPIN']._serialized_end=454
+  _globals['_WRITER']._serialized_start=456
+  _globals['_WRITER']._serialized_end=498
+  _globals['_ROSTER']._serialized_start=501
+  _globals['_ROSTER']._serialized_end=656
+  _globals['_ROSTER_ENTRY']._serialized_start=598
+  _globals['_ROSTER_ENTRY']._serialized_end=656
+  _globals['_SIGNEDMANIFEST']._serialized_start=658
+  _globals['_SIGNEDMANIFEST']._serialized_end=711
+  _globals['_HEAD']._serialized_start=713
+  _globals['_HEAD']._serialized_end=796
 # @@protoc_insertion_point(module_scope)

@@ -19,7 +19,7 @@ class Upload:
     """One call to Put. Blobs that come whole in one request are stored in batches, so end with `flush`."""
 
     def __init__(self, storage: Storage) -> None:
-        self._storage, self._permits = storage, Permits()
+        self._storage, self._permits = storage, Permits(storage)
         self._writer: BlobWriter | None = None
         self._address, self._size = b"", 0
         self._batch: list[tuple[bytes, bytes]] = []

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 
 from veilsearch.services import tables
 from veilsearch.services.errors import BadRequest, CannotStore, Damaged, Forbidden, require_length
-from veilsearch.services.permits import Permits, require_signed
+from veilsearch.services.permits import Permits, require_signed, roster_page, roster_pin
 from veilsearch.services.shares import Hold, unlimited
 from veilsearch.services.storage.base import Commit, Part, Storage, StoredHead, StoredRow
 from veilsearch.v1 import chain, limits
@@ -65,7 +65,7 @@ class Write:
     """One call to Write: it stages pages as they come, and gathers the lists for the commit."""
 
     def __init__(self, storage: Storage, hold: Hold = unlimited) -> None:
-        self._storage, self._hold, self._permits = storage, hold, Permits()
+        self._storage, self._hold, self._permits = storage, hold, Permits(storage)
         self._added, self._retired, self._rows = bytearray(), bytearray(), bytearray()
         self.lost = False  # whether another commit came before this call's
 
@@ -87,6 +87,15 @@ class Write:
             self._permits.require(slot, commit.manifest.write_id, request.permit)
             if commit.manifest.dropped:
                 raise BadRequest("a tombstone is committed with Drop")
+            if commit.manifest.HasField("writer"):
+                manifest, stored = commit.manifest, self._storage.head(slot)
+                if not stored or stored.version not in (
+                    (manifest.sequence - 1, manifest.parent),
+                    commit.head.version,
+                ):
+                    return self._reply_to_loser(commit, stored)
+                if manifest.roster != roster_pin(stored):  # whose signature covers the id and the epoch too
+                    raise Forbidden("only the owner's key can change a collection's roster or its epoch")
         if pages := list(request.pages):
             if max(map(len, pages)) > limits.MAX_PAGE_BYTES:
                 raise BadRequest(f"a page is larger than {limits.MAX_PAGE_BYTES} bytes")
@@ -102,7 +111,11 @@ class Write:
             tables.cache.forget(slot)
         if stored == commit.head:
             return Head(signed=request.commit, links=[commit.link])
-        head = _head(self._storage, slot, stored, commit.manifest.sequence - 1, catching_up=True)
+        return self._reply_to_loser(commit, stored)
+
+    def _reply_to_loser(self, commit: Commit, stored: StoredHead | None) -> Head:
+        manifest = commit.manifest
+        head = _head(self._storage, manifest.slot, stored, manifest.sequence - 1, catching_up=True)
         self.lost = head.links[:1] != [commit.link]
         return head
 
@@ -151,6 +164,7 @@ class OwnerCall:
         signed = _parsed(stored)
         with suppress(InvalidSignature, DecodeError):
             if chain.open_manifest(signed, slot[: limits.OWNER_BYTES]).slot == slot:
+                roster_page(self._storage, slot)  # without which no client opens it
                 return signed
         raise Damaged("the collection's manifest is damaged")
 
@@ -161,7 +175,9 @@ def _checked(
     try:
         manifest = chain.open_manifest(signed, slot[: limits.OWNER_BYTES])
     except InvalidSignature:
-        raise Forbidden("the commit is not signed by the collection's owner") from None
+        raise Forbidden(
+            "the commit is not signed by the collection's owner or a writer on its roster"
+        ) from None
     except DecodeError:
         raise BadRequest("the manifest is malformed") from None
     if manifest.format not in chain.MANIFEST_FORMATS:
@@ -170,7 +186,7 @@ def _checked(
         raise BadRequest("the manifest is for another slot, or has no sequence")
     require_length(manifest.write_id, limits.LEASE_BYTES, "write id")
     if manifest.changes_hash != chain.changes_hash(added, retired, rows):
-        raise Forbidden("the lists of added and retired items are not the ones that the owner signed")
+        raise Forbidden("the lists of added and retired items are not the ones that were signed")
     head = StoredHead(chain.version_of(signed, manifest), signed.SerializeToString())
     link, new = chain.link_of(signed, manifest), _addresses(added)
     return Commit(manifest, head, link, new, _addresses(retired), _rows(rows, new))

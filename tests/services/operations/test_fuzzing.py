@@ -308,7 +308,7 @@ def test_a_location_is_refused_or_has_a_normal_form(text):
 
 def test_a_damaged_key_file_is_refused_or_usable(tmp_path, key):
     key.save(tmp_path / "owner")
-    key.reader("c", bytes(32), payloads=True).save(tmp_path / "reader")
+    key.reader("c", key.secrets(bytes(32)), payloads=True).save(tmp_path / "reader")
 
     @seeded(300)
     @given(seeds)

@@ -1,4 +1,4 @@
-"""Owner keys and reader keys, the secrets that they give for a collection, and their files."""
+"""The keys of owners, members and readers, the secrets that they give for a collection, and their files."""
 
 import json
 import os
@@ -6,11 +6,13 @@ import re
 import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from veilsearch.client.crypto import sealing
 from veilsearch.client.errors import AlreadyExists, InvalidInput, NotFound, PermissionDenied
@@ -18,8 +20,9 @@ from veilsearch.client.support import disk
 from veilsearch.v1.limits import OWNER_BYTES
 
 FILE_FORMAT = 1
+NO_SECRET = bytes(32)  # in place of the payload secret, so that a length does not show who has it
 MAX_FILE_BYTES = 16 << 10
-KEY_TEXT = re.compile(r"""veilsearch_key\W{0,3}:|["'{,]\s*(master|signing|search|locked)\W{0,3}:""")
+KEY_TEXT = re.compile(r"""veilsearch_key\W{0,3}:|["'{,]\s*(master|signing|exchange|search|locked)\W{0,3}:""")
 ENCODED_SECRET = re.compile(r"(?=\S*[a-z])(?=\S*[A-Z])(?=\S*\d)[\w+/=-]{43,}|[0-9a-fA-F]{64,}")
 
 Secret = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
@@ -32,6 +35,11 @@ class Secrets:
     context: bytes  # the collection's id, then the epoch
     search: bytes = field(repr=False)
     payload: bytes | None = field(repr=False)
+
+    def wrapped(self, exchange: bytes, *, payloads: bool) -> bytes:
+        """For the member with this public key."""
+        assert self.payload
+        return sealing.wrap(self.search + (self.payload if payloads else NO_SECRET), exchange, self.context)
 
 
 class _Owner(msgspec.Struct, tag_field="kind", tag="owner"):
@@ -47,6 +55,17 @@ class _Reader(msgspec.Struct, tag_field="kind", tag="reader"):
     payload: Secret | None
 
 
+class _Member(msgspec.Struct, tag_field="kind", tag="member"):
+    name: str  # the collection's
+    slot: bytes
+    signing: Secret
+    exchange: Secret
+    write: bool  # for early and clear refusals; the roster decides
+
+
+_Material = _Owner | _Member | _Reader
+
+
 class _File(msgspec.Struct, omit_defaults=True):
     veilsearch_key: int
     secrets: Any = None
@@ -54,9 +73,9 @@ class _File(msgspec.Struct, omit_defaults=True):
 
 
 class Key:
-    """An owner key, which reads and writes all its collections, or a reader key for one of them."""
+    """An owner key, for all its collections, or a member's key or a reader key for one of them."""
 
-    def __init__(self, material: _Owner | _Reader) -> None:
+    def __init__(self, material: _Material) -> None:
         self._material = material
 
     @classmethod
@@ -124,34 +143,58 @@ class Key:
                 if passphrase is None:
                     raise PassphraseNeeded(f"{source} is protected by a passphrase; give it to open the key")
                 secrets = json.loads(sealing.unlock(file.locked, _normal(passphrase)))
-            return cls(msgspec.convert(secrets, _Owner | _Reader))
+            return cls(msgspec.convert(secrets, _Material))
         raise InvalidInput(f"{source} is not a veilsearch key, or is damaged")
 
     @property
     def reader_of(self) -> str | None:
-        """The collection that a reader key opens. None for an owner key."""
-        return self._material.name if isinstance(self._material, _Reader) else None
+        """The collection that a member's key or a reader key opens. None for an owner key."""
+        return None if isinstance(self._material, _Owner) else self._material.name
+
+    @property
+    def writes(self) -> bool:
+        """Whether this is the owner's key or a writer's."""
+        material = self._material
+        return material.write if isinstance(material, _Member) else isinstance(material, _Owner)
+
+    @cached_property
+    def member(self) -> bytes | None:
+        """The public key by which a roster knows a member. None for any other key."""
+        return _public(self._material.signing) if isinstance(self._material, _Member) else None
+
+    @property
+    def exchange(self) -> bytes:
+        """The public key that a member's secrets are wrapped to."""
+        assert isinstance(self._material, _Member)
+        return X25519PrivateKey.from_private_bytes(self._material.exchange).public_key().public_bytes_raw()
 
     @property
     def owner(self) -> bytes:
         """The owner's public key."""
-        if isinstance(self._material, _Reader):
-            return self._material.slot[:OWNER_BYTES]
-        return self._signer().public_key().public_bytes_raw()
+        material = self._material
+        return _public(material.signing) if isinstance(material, _Owner) else material.slot[:OWNER_BYTES]
 
     def __repr__(self) -> str:
-        return f"<{'reader' if self.reader_of else 'owner'} Key>"
+        return f"<{self._material.__struct_config__.tag} Key>"
 
-    def require_owner(self) -> None:
-        """Raise PermissionDenied if this is a reader key."""
-        if self.reader_of:
+    def require_writer(self) -> None:
+        """Raise PermissionDenied if this key only reads."""
+        if not self.writes:
             raise PermissionDenied(
-                "this is a reader key, which can only search and read; use the owner's key"
+                "this is a reader key, which can only search and read; use the owner's key or a writer's"
             )
 
+    def require_owner(self, action: str = "do that") -> None:
+        """Raise PermissionDenied unless this is an owner key."""
+        if self.reader_of:
+            kind = "a writer's key" if self.writes else "a reader key"
+            raise PermissionDenied(f"this is {kind}, and only the owner's key can {action}")
+
     def sign(self, message: bytes) -> bytes:
-        """The owner's Ed25519 signature of a message. A reader key raises PermissionDenied."""
-        return self._signer().sign(message)
+        """This key's Ed25519 signature of a message. One that only reads raises PermissionDenied."""
+        self.require_writer()
+        assert not isinstance(self._material, _Reader)
+        return Ed25519PrivateKey.from_private_bytes(self._material.signing).sign(message)
 
     def slot(self, name: str) -> bytes:
         """The address under which the server keeps the named collection, which does not show the name."""
@@ -160,32 +203,43 @@ class Key:
                 sealing.derive(self._material.master, "names"), name.encode()
             )
         if name != self._material.name:
-            raise PermissionDenied(f"this reader key opens only the collection {self._material.name!r}")
+            raise PermissionDenied(f"this key opens only the collection {self._material.name!r}")
         return self._material.slot
 
-    def secrets(self, context: bytes) -> Secrets:
-        """The keys of the collection and epoch in `context`. A revoked key raises PermissionDenied."""
+    def secrets(self, context: bytes, wrapped: bytes = b"") -> Secrets:
+        """The keys of the collection and epoch in `context`. A revoked key raises PermissionDenied.
+
+        A member's are `wrapped` in the roster.
+        """
         material = self._material
         if isinstance(material, _Owner):
             root = sealing.derive(material.master, "collection", context)
             return Secrets(context, sealing.derive(root, "search"), sealing.derive(root, "payloads"))
+        if isinstance(material, _Member):
+            if not wrapped:
+                raise PermissionDenied(
+                    "this member's key is revoked, or its collection was re-created; ask for a new key"
+                )
+            both = sealing.unwrap(wrapped, material.exchange, context)
+            return Secrets(context, both[:32], None if both[32:] == NO_SECRET else both[32:])
         if context != material.context:
             raise PermissionDenied(
                 "this reader key is revoked: the collection was rotated or re-created; ask for a new key"
             )
         return Secrets(context, material.search, material.payload)
 
-    def reader(self, name: str, context: bytes, *, payloads: bool) -> "Key":
+    def reader(self, name: str, secrets: Secrets, *, payloads: bool) -> "Key":
         """A reader key for one collection in one epoch. Programs call `Collection.reader_key` instead."""
-        secrets = self.secrets(context)
-        return Key(
-            _Reader(name, self.slot(name), context, secrets.search, secrets.payload if payloads else None)
-        )
+        payload = secrets.payload if payloads else None
+        return Key(_Reader(name, self.slot(name), secrets.context, secrets.search, payload))
 
-    def _signer(self) -> Ed25519PrivateKey:
-        self.require_owner()
-        assert isinstance(self._material, _Owner)
-        return Ed25519PrivateKey.from_private_bytes(self._material.signing)
+    def new_member(self, name: str, *, write: bool) -> "Key":
+        """A key that opens nothing until it is on the roster. Programs call `Collection.grant` instead."""
+        return Key(_Member(name, self.slot(name), os.urandom(32), os.urandom(32), write))
+
+
+def _public(signing: bytes) -> bytes:
+    return Ed25519PrivateKey.from_private_bytes(signing).public_key().public_bytes_raw()
 
 
 def is_key_text(value: object) -> bool:

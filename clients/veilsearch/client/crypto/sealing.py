@@ -1,4 +1,4 @@
-"""All the encryption that veilsearch does: HKDF-SHA256, AES-256-GCM and scrypt, from `cryptography`.
+"""All the encryption that veilsearch does: HKDF-SHA256, AES-256-GCM, HPKE and scrypt, from `cryptography`.
 
 docs/format.md gives the layouts. Nothing here keeps nonce state: each write seals under a subkey from a
 fresh salt, so forks and restored backups cannot repeat a nonce.
@@ -10,6 +10,8 @@ from enum import Enum
 from functools import lru_cache, partial
 
 from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives import hpke
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
@@ -23,6 +25,9 @@ NONCE_AT = len(VERSION) + SALT_BYTES
 BODY_AT = NONCE_AT + NONCE_BYTES
 PAGE_OVERHEAD = BODY_AT + LENGTH_BYTES + TAG_BYTES
 SMALLEST_PAGE = 256
+
+_HPKE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
+_WRAPPING = b"veilsearch member\0"
 
 
 class Kind(bytes, Enum):
@@ -114,6 +119,20 @@ class ChunkCipher:
     @staticmethod
     def _nonce(number: int, last: bool) -> bytes:
         return number.to_bytes(NONCE_BYTES - 1) + bytes([last])
+
+
+def wrap(secrets: bytes, public_key: bytes, context: bytes) -> bytes:
+    """Seal to a member. Anyone can, so only the owner's signature of the roster says who did."""
+    return _HPKE.encrypt(secrets, X25519PublicKey.from_public_bytes(public_key), info=_WRAPPING + context)
+
+
+def unwrap(wrapped: bytes, private_key: bytes, context: bytes) -> bytes:
+    try:
+        return _HPKE.decrypt(
+            wrapped, X25519PrivateKey.from_private_bytes(private_key), info=_WRAPPING + context
+        )
+    except InvalidTag:
+        raise IntegrityError("the roster's entry does not open with this key; check the key file") from None
 
 
 def _passphrase_cipher(passphrase: str, salt: bytes) -> AESGCM:

@@ -41,6 +41,7 @@ FIRST_NEAREST, NEAREST_GROWTH = 16, 4
 class Capability(Enum):
     PAYLOADS = auto()
     READER_KEYS = auto()
+    MEMBERS = auto()
     ANY_K = auto()  # a search can be widened until it has found every record
 
 
@@ -74,10 +75,16 @@ class Engine(ABC):
         """Make a change atomically and durably, and return its result."""
 
     @abstractmethod
-    def rebuild(self, progress: Progress, *, rekey: bool) -> None:
-        """Write every record afresh, and erase what was deleted. With `rekey`, do it under a new epoch."""
+    def rebuild(self, progress: Progress, *, rekey: bool, without: bytes | None = None) -> None:
+        """Write every record afresh, and erase what was deleted.
 
-    # An engine that holds nothing between calls needs none of these four.
+        With `rekey`, do it under a new epoch, for every member but the one whose public key is `without`.
+        """
+
+    # An engine that holds nothing between calls needs none of these five.
+
+    def before_sharing(self) -> None:  # noqa: B027
+        """See that no page which a new key leads to holds a record that was deleted before it was issued."""
 
     def take_over(self) -> None:  # noqa: B027
         """Take the collection from a client that stopped without closing."""
@@ -127,9 +134,10 @@ class Engine(ABC):
         )
 
     def reader_key(self, *, payloads: bool) -> Key:
+        self.before_sharing()
         contents = self.head(Meter(), refresh=True).contents
         assert contents
-        return self.slot.key.reader(self.slot.name, contents.epoch.secrets.context, payloads=payloads)
+        return self.slot.key.reader(self.slot.name, contents.epoch.secrets, payloads=payloads)
 
     @on_one_version
     def search(self, view: View, queries: Queries, spec: QuerySpec, overrides: Overrides) -> list[Result]:

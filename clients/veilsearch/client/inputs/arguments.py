@@ -70,9 +70,9 @@ def id_or_none(value: Any, what: str) -> str | None:
     return None if value is None else _text(value, MAX_ID_BYTES, what)
 
 
-def name(value: Any) -> str:
-    if not (checked := _text(value, MAX_NAME_BYTES, "a collection's", "name")):
-        raise InvalidInput("a collection's name cannot be empty")
+def name(value: Any, whose: str = "a collection's") -> str:
+    if not (checked := _text(value, MAX_NAME_BYTES, whose, "name")):
+        raise InvalidInput(f"{whose} name cannot be empty")
     return checked
 
 

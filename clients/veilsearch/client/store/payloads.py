@@ -136,6 +136,8 @@ def upload(transaction: Transaction, sources: Sequence[PayloadSource]) -> list[R
             transaction.draft.progress("uploading payloads", len(references), len(sources))
 
     if sources:
+        _payload_secret(transaction.epoch.secrets)
+        transaction.confirm_epoch()
         transaction.sent_payloads = True
         slot.driver.put_blobs(requests, transaction.meter)
     return [references[row] for row in range(len(sources))]
@@ -169,6 +171,12 @@ def _sealed(
 
 
 def chunk_cipher(secrets: Secrets, address: bytes) -> sealing.ChunkCipher:
+    return sealing.ChunkCipher(_payload_secret(secrets), secrets.context, address)
+
+
+def _payload_secret(secrets: Secrets) -> bytes:
     if secrets.payload is None:
-        raise PermissionDenied("this reader key cannot open payloads; ask for one made with payloads=True")
-    return sealing.ChunkCipher(secrets.payload, secrets.context, address)
+        raise PermissionDenied(
+            "this key cannot open payloads or store them; ask for one made with payloads=True"
+        )
+    return secrets.payload

@@ -12,14 +12,15 @@ from google.protobuf.message import DecodeError
 from msgspec.structs import replace
 
 from veilsearch.client.crypto.keys import Key
-from veilsearch.client.errors import IntegrityError, PermissionDenied, Unavailable
+from veilsearch.client.errors import Damaged, IntegrityError, PermissionDenied, Unavailable
 from veilsearch.client.store import manifests
 from veilsearch.client.store.addresses import in_order
 from veilsearch.client.store.cache import Cache, Section
 from veilsearch.client.store.downloads import Downloads
 from veilsearch.client.store.manifests import Epoch
+from veilsearch.client.store.rosters import Roster
 from veilsearch.client.store.state import State
-from veilsearch.client.store.versions import History, Versions, check_descends, check_not_older
+from veilsearch.client.store.versions import History, Overtaken, Versions, check_descends, check_not_older
 from veilsearch.client.transport.base import Unanswered
 from veilsearch.client.transport.driver import Driver
 from veilsearch.client.transport.meter import Meter
@@ -41,7 +42,7 @@ class Contents:
 
 @dataclass(frozen=True)
 class TrustedHead:
-    """A head that the owner signed and that descends from all that this client saw before."""
+    """A head that the owner or a writer signed, and that descends from all that this client saw before."""
 
     version: Version
     contents: Contents | None  # None for a slot never written, and for a tombstone
@@ -50,6 +51,11 @@ class TrustedHead:
     def state(self) -> State:
         assert self.contents
         return self.contents.state
+
+    @property
+    def epoch(self) -> Epoch:
+        assert self.contents
+        return self.contents.epoch
 
 
 class _Changes(NamedTuple):
@@ -111,11 +117,15 @@ class Slot:
             )
         if seen.epochs.get(manifest.collection_id, manifest.epoch) != manifest.epoch and not revoked:
             raise IntegrityError(
-                f"the server's version of {self.name!r} is not under the keys of its last rotate, so reader"
-                " keys that were revoked may open it and what is added to it; to go back all the same,"
-                " accept it with --revoked (revoked=True), and then rotate"
+                f"the server's version of {self.name!r} is not under the keys of its last rotate or revoke,"
+                " so keys that were revoked may open it and what is added to it; to go back all the same,"
+                " accept it with --revoked (revoked=True), and then rotate, and revoke those members again"
             )
-        if contents := self._open(manifest, None):
+        try:
+            contents = self._open(manifest, self._roster(manifest), None)
+        except Overtaken:
+            raise contended() from None
+        if contents:
             self._versions.mark_restored(contents.state.generation)
         self._versions.start_again(self.address, self.name, seen.then(manifest, version))
         self._head = None
@@ -210,15 +220,18 @@ class Slot:
         self._swap_head(parent, chain.link_of(signed, manifest), lambda: self.driver.drop(answer))
 
     def permit(self, lease: bytes) -> bytes:
-        """What shows a service that a write under this lease is the owner's."""
-        return self.key.sign(chain.PERMIT_CONTEXT + self.address + lease)
+        """What shows a service that a write under this lease is the owner's or a writer's."""
+        return self.key.sign(chain.PERMIT_CONTEXT + self.address + lease) + (self.key.member or b"")
 
     def _swap_head(self, parent: Version, link: bytes, send: Callable[[], Head | None]) -> None:
         try:
             reply = send() or Head()
         except Unanswered as error:
             raise Unanswered(f"{error}. The write may or may not be stored: read it back") from None
-        version = self._adopt(reply, parent).version
+        self._adopt(reply, parent)
+        version = NO_VERSION
+        if reply.HasField("signed"):
+            version = chain.version_of(reply.signed, Manifest.FromString(reply.signed.manifest))
         if version.sequence - parent.sequence > HISTORY_LINKS:
             raise Unavailable(
                 "too many commits have followed to tell whether this one is stored: read it back"
@@ -288,7 +301,8 @@ class Slot:
             raise IntegrityError("the server sent the manifest of another collection")
         return manifest, version
 
-    def _adopt(self, reply: Head, known: Version) -> TrustedHead:
+    def _adopt(self, reply: Head, known: Version, attempts: int = 8) -> TrustedHead:
+        """Check the reply's head, and return the newest that this client now has."""
         if not reply.HasField("signed"):
             check_not_older(self.name, NO_VERSION, known)
             return TrustedHead(NO_VERSION, None)
@@ -300,37 +314,77 @@ class Slot:
             self._versions.join(self.address, history)
             if history.version not in (version, known):
                 return self.refresh(Meter())  # for the links from the version that was seen there
+        try:
+            return self._advance(manifest, version, reply.pages)
+        except Overtaken:
+            if not attempts:
+                raise contended() from None
+            known = max(known, self.remembered())
+            return self._adopt(self._ask_for_head(known, Meter()), known, attempts - 1)
+
+    def _advance(self, manifest: Manifest, version: Version, pages: Sequence[bytes]) -> TrustedHead:
         with self._adopting:
             old = self._head
             if old and old.version.sequence >= version.sequence:
                 check_not_older(self.name, old.version, version)
-                if old.version == version:
-                    return old
-                return TrustedHead(version, self._open(manifest, old.contents, reply.pages))
-            new = TrustedHead(version, self._open(manifest, old.contents if old else None, reply.pages))
+                return old
+            roster = self._roster(manifest)
+            if old:
+                _history(old).check_roster(self.name, manifest, roster)
             try:
-                self._versions.remember(self.address, self.name, manifest, version)
+                self._versions.remember(self.address, self.name, manifest, version, roster)
             except Unavailable:
                 # The first contact proves the state folder. Later, a full disk must not fail a stored write.
                 if old is None:
                     raise
+            new = TrustedHead(version, self._open(manifest, roster, old.contents if old else None, pages))
             if not old or _generation(old) != _generation(new):
                 self._cache.purge(self._versions.place(self.address), but=_generation(new))
                 self.hints = {}  # they too may hold copies of deleted objects
             self._head = new
             return new
 
-    def _open(self, manifest: Manifest, old: Contents | None, pages: Sequence[bytes] = ()) -> Contents | None:
+    def _roster(self, manifest: Manifest) -> Roster | None:
+        """The one that a manifest pins. It takes a round only if this machine has not had it."""
+        if not (address := manifest.roster.address):
+            return None
+        if (head := self._head) and _history(head).roster == address:
+            return head.epoch.roster
+        if chain.address_of(page := self._versions.kept_roster(self.address)) != address:
+            if not (page := self.fetch([address], None, Meter())[0].get(address, b"")):
+                newest, _ = self._verified(self._ask_for_head(NO_VERSION, Meter()))
+                if newest.roster.address != address:  # a rotation has erased it just now
+                    raise Overtaken
+                raise Damaged("the server left out or altered the roster; restore its data from a backup")
+            self._versions.keep_roster(self.address, page)
+        return Roster(manifest.roster, page)
+
+    def _open(
+        self, manifest: Manifest, roster: Roster | None, old: Contents | None, pages: Sequence[bytes] = ()
+    ) -> Contents | None:
         if manifest.dropped:
             return None
         same_keys = old and old.epoch.secrets.context == manifest.collection_id + manifest.epoch
-        epoch = old.epoch if old and same_keys else Epoch.of(self.key, manifest.collection_id, manifest.epoch)
-        state = epoch.open_state(manifest)
+        if old and same_keys and old.epoch.roster is roster:
+            epoch = old.epoch
+        else:
+            epoch = Epoch.of(self.key, manifest.collection_id, manifest.epoch, roster)
+        if (state := epoch.open_state(manifest)).name != self.name:
+            raise Damaged("a writer has changed the collection's name; restore it from a backup, or drop it")
         came = {**(old.recent if old else {}), **{chain.address_of(page): page for page in pages}}
         recent = {address: came[address] for address in came.keys() & state.log.tail}
         same_cache = old and same_keys and old.state.generation == state.generation
         cache = old.cache if old and same_cache else self.section(state.generation, epoch)
         return Contents(epoch, state, cache, manifest.format, recent)
+
+
+def _history(head: TrustedHead) -> History:
+    """What the state folder would hold, which a full disk may have kept from it."""
+    if not head.contents:
+        return History("", head.version)
+    epoch = head.epoch
+    roster = epoch.roster.pin.address if epoch.roster else b""
+    return History("", head.version, {epoch.collection_id: epoch.id}, roster=roster)
 
 
 def _collection_id(head: TrustedHead | None) -> bytes:

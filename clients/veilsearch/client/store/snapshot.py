@@ -101,7 +101,10 @@ class Draft:
 
     def put(self, kind: Kind, plaintext: bytes, size: int | None = None) -> bytes:
         """Seal a page and return its address. It can be fetched only once it is uploaded."""
-        page = self._cipher.seal(kind, plaintext, self._salt, size)
+        return self.add(kind, self._cipher.seal(kind, plaintext, self._salt, size))
+
+    def add(self, kind: Kind, page: bytes) -> bytes:
+        """Add a page as it is to be stored."""
         address = address_of(page)
         self.added.append(address)
         self.unsent[kind][address] = page

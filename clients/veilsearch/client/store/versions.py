@@ -19,6 +19,7 @@ from veilsearch.client.crypto import sealing
 from veilsearch.client.crypto.keys import Key
 from veilsearch.client.crypto.sealing import Kind, PageCipher
 from veilsearch.client.errors import IntegrityError, Unavailable
+from veilsearch.client.store.rosters import Roster
 from veilsearch.client.support import disk
 from veilsearch.v1 import chain
 from veilsearch.v1.chain import NO_VERSION, Version
@@ -33,10 +34,27 @@ class History(msgspec.Struct, frozen=True):
     version: Version = NO_VERSION
     epochs: dict[bytes, bytes] = {}  # the newest of each collection that has had the slot, by its id
     sealed_name: bytes = b""
+    roster: bytes = b""  # the address of the one that the tip pins
 
     def then(self, manifest: Manifest, version: Version) -> "History":
         epochs = self.epochs if manifest.dropped else self.epochs | {manifest.collection_id: manifest.epoch}
-        return History(self.file, version, epochs, self.sealed_name)
+        return History(self.file, version, epochs, self.sealed_name, manifest.roster.address)
+
+    def check_roster(self, name: str, manifest: Manifest, roster: Roster | None) -> None:
+        """Refuse a later manifest unless it has the tip's roster, or one that the owner made from that.
+
+        Links cannot show this: they hide who signed, so a revoked writer's commits chain like any others.
+        """
+        if manifest.dropped or manifest.roster.address == self.roster:
+            return
+        newer = not roster or roster.pin.sequence > self.version.sequence
+        begins = not self.roster or manifest.collection_id not in self.epochs
+        if not (newer and (begins or (roster and self.roster in roster.earlier))):
+            raise _refused("{} has gone back to an earlier roster, which may have revoked members", name)
+
+
+class Overtaken(Exception):
+    """A version newer than the one in hand has another roster, so the server must be asked again."""
 
 
 class Versions:
@@ -81,19 +99,36 @@ class Versions:
         with self._locked():
             self._point(slot, history)
 
-    def remember(self, slot: bytes, name: str, manifest: Manifest, version: Version) -> None:
+    def remember(
+        self, slot: bytes, name: str, manifest: Manifest, version: Version, roster: Roster | None
+    ) -> None:
         """Move the slot's history forward, and never back: another process may have seen more."""
         with self._locked():
             pointed_to = [self._pointed_to(file, slot) for file in self._pointers(slot)]
             known = _newest(pointed_to)
             if known.version.sequence == version.sequence and known.version != version:
                 raise _refused("the server has shown this machine two histories of {}", name)
+            if known.version < version:
+                known.check_roster(name, manifest, roster)
+            elif known.version > version and known.roster != manifest.roster.address:
+                raise Overtaken
             newest = known.then(manifest, version) if known.version <= version else known
             # A history without epochs is not on the disk yet, or has only ever had a tombstone.
             if newest != known or not known.epochs or (self._names and not known.sealed_name):
                 self._store(slot, name, newest)
             if not known.epochs or any(history.file != known.file for history in pointed_to):
                 self._point(slot, newest)
+
+    def kept_roster(self, slot: bytes) -> bytes:
+        """The page last given to `keep_roster`, if any. It saves a new process a round."""
+        with suppress(OSError):
+            return (self._folder / "rosters" / chain.label_of(slot)).read_bytes()
+        return b""
+
+    def keep_roster(self, slot: bytes, page: bytes) -> None:
+        with suppress(OSError):
+            disk.make_folder(self._folder / "rosters")
+            disk.replace(self._folder / "rosters" / chain.label_of(slot), page)
 
     def start_again(self, slot: bytes, name: str, history: History) -> None:
         """Give this location a history of its own. Other locations keep the one that they had."""

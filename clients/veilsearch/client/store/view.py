@@ -2,7 +2,8 @@
 
 import copy
 import os
-from collections.abc import Set
+from collections.abc import Sequence, Set
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ from veilsearch.client.metrics import Metric
 from veilsearch.client.store.cache import Cache
 from veilsearch.client.store.downloads import Downloads, Pages
 from veilsearch.client.store.manifests import Epoch
+from veilsearch.client.store.rosters import Grant
 from veilsearch.client.store.slot import HeadChanged, Slot, TrustedHead
 from veilsearch.client.store.snapshot import Draft, Progress, Snapshot
 from veilsearch.client.store.steps import SOLVE, Fetch, Fetched, Steps
@@ -146,6 +148,28 @@ class Transaction(View):
         # A write looks at a page to plan its change and again to make it, and pays for one round.
         self.opened: Pages | None = {}
         self.sent_payloads = False  # even if only a part of one
+        self._unconfirmed = self.epoch.id if self.epoch.roster else None
+
+    def confirm_epoch(self) -> None:
+        """Before the first upload, raise HeadChanged if a revoked member would be able to open it."""
+        if self._unconfirmed:
+            contents = self.slot.refresh(self.meter).contents
+            if not contents or contents.epoch.id != self._unconfirmed:
+                raise HeadChanged
+            self._unconfirmed = None
+
+    def keep_roster(self, head: TrustedHead) -> None:
+        """Take the roster of the head that the commit will follow, which may have gained members."""
+        self.epoch = replace(self.epoch, roster=head.epoch.roster)
+
+    def set_roster(self, head: TrustedHead, grants: Sequence[Grant]) -> None:
+        """Give the draft's keys to these members, in a commit that follows `head`."""
+        self.keep_roster(head)
+        if old := self.epoch.roster:
+            self.draft.retire([old.pin.address])
+        self.epoch = self.epoch.granted(self.slot.key, self.slot.address, grants, head.version)
+        assert self.epoch.roster
+        self.draft.add(Kind.STATE, self.epoch.roster.page)
 
     def rekey(self) -> None:
         """Draft under a new epoch from here on. Pages of the old one can no longer be read through this."""
@@ -158,12 +182,15 @@ class Transaction(View):
     def stage(self) -> None:
         """Upload the pages made so far, after which they can be read."""
         if self.draft.unsent_bytes:
+            self.confirm_epoch()
             self.snapshot.cache.save(self.draft.unsent[Kind.INDEX])
             self.slot.stage(self.lease, self._take_unsent(), self.meter)
 
     def commit(self, parent: Version | None = None, *, retries: bool = False) -> None:
         """Commit the draft after the version that it began on, or after `parent`."""
         draft = self.draft
+        if not retries or draft.unsent_bytes > PART_BYTES // 4:  # else a service keeps no page if it loses
+            self.confirm_epoch()
         if draft.purge and self.state.generation == self._generation:
             self.state.generation = os.urandom(GENERATION_BYTES)
         manifest = Manifest(write_id=self.lease, rebuilt=draft.rebuilt, purge=draft.purge)

@@ -137,16 +137,20 @@ def apply(db: Database, commit: Commit) -> None:
     if manifest.rebuilt or manifest.dropped:
         db.run(f"{retire_rows} AND born > 0", manifest.sequence)
     db.insert("rows", ((*row, manifest.sequence, None) for row in commit.rows))
-    db.insert("retired", ((address, now) for address in commit.retired))
+    roster = manifest.roster.address  # which outlives a rebuild, and which no writer may take away
+    db.insert("retired", ((address, now) for address in commit.retired if address != roster))
     db.run(f"{retire_rows} AND address IN (SELECT address FROM retired WHERE at = ?)", manifest.sequence, now)
     if manifest.immediate:
         db.run("UPDATE retired SET at = 0 WHERE at = ?", now)
 
     # What the lease holds beyond the commit's list is left over from attempts that lost a race.
-    db.insert("retired", ((address, 0) for address in (pages | blobs.keys()).difference(commit.added)))
+    db.insert(
+        "retired", ((address, 0) for address in (pages | blobs.keys()).difference(commit.added, [roster]))
+    )
     if manifest.rebuilt or manifest.dropped:
         # Pages under other leases go too: they were made for an older head, so they can never be committed.
-        db.run("INSERT INTO retired SELECT address, ? FROM pages WHERE lease != ?", now, lease_id)
+        older = "SELECT address, ? FROM pages WHERE lease != ? AND address != ?"
+        db.run(f"INSERT INTO retired {older}", now, lease_id, roster)
     if manifest.dropped:
         db.run("INSERT INTO retired SELECT address, ? FROM blobs WHERE lease > 0", now)
     if manifest.purge or manifest.dropped:

@@ -27,6 +27,7 @@ class ObliviousEngine(Engine):
         Capability.PAYLOADS: "oblivious stores no payloads or image files, since fetching one would show"
         " which record it is; use metadata, or another scheme",
         Capability.READER_KEYS: "oblivious has no reader keys, since every query writes; use another scheme",
+        Capability.MEMBERS: "oblivious has no members, since one client holds it; use another scheme",
         Capability.ANY_K: "oblivious reads a fixed number of records, so it has no iter_nearest; use query",
     }
 
@@ -52,7 +53,7 @@ class ObliviousEngine(Engine):
         with self.client.turn(meter := Meter()):
             return self.client.write(draft, meter, progress)
 
-    def rebuild(self, progress: Progress, *, rekey: bool) -> None:
+    def rebuild(self, progress: Progress, *, rekey: bool, without: bytes | None = None) -> None:
         with self.client.turn(meter := Meter()):
             self.client.write(partial(self._draft_tree, rekey=rekey), meter, progress)
 

@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any, TypeVar
 
-from veilsearch.client.crypto.keys import Key
 from veilsearch.client.engines.base import Engine, Overrides
 from veilsearch.client.engines.changes import Change
 from veilsearch.client.engines.paged import appender
@@ -71,12 +70,11 @@ class PagedEngine(Engine):
         return PagedReader(view, overrides)
 
     def write(self, change: Change[T], progress: Progress) -> T:
-        self.slot.key.require_owner()
+        self.slot.key.require_writer()
         lease, meter = os.urandom(LEASE_BYTES), Meter()
         # The checks and the payloads take their time on the caller's thread, and hold nobody up.
-        transaction = Transaction(self.slot, self.head(meter), self.metric, meter, lease, progress)
-        with self._freeing(lease, lambda: transaction.sent_payloads):
-            change.prepare(transaction, PagedReader(transaction))
+        with self._freeing(lease, lambda: bool(change.uploaded)):
+            self._prepare(change, lease, meter, progress)
             records, nbytes = change.size if isinstance(change, Upsert) else (0, 0)
             if records <= appender.MOST_RECORDS and nbytes <= 2 * appender.MOST_BYTES:
                 with suppress(TooLarge):
@@ -86,11 +84,11 @@ class PagedEngine(Engine):
             touched = self._write_long(lambda write: _make(write, change), progress, change, lease)
         return change.result(touched)
 
-    def rebuild(self, progress: Progress, *, rekey: bool) -> None:
+    def rebuild(self, progress: Progress, *, rekey: bool, without: bytes | None = None) -> None:
         def draft(write: LongWrite) -> int:
             (writer := PagedWriter(write.transaction, write.reader)).rebuild(rekey=rekey)
             write.transaction.draft.purge = True
-            return write.commit(writer, set())
+            return write.commit(writer, set(), without)
 
         self._write_long(draft, progress)
 
@@ -98,11 +96,9 @@ class PagedEngine(Engine):
         """Fold the log into the indexes now, on this thread."""
         self._write_long(_fold, no_progress)
 
-    def reader_key(self, *, payloads: bool) -> Key:
-        """No page that the key leads to may hold a record that was deleted before it was issued."""
-        if not self.slot.key.reader_of and self.head(Meter(), refresh=True).state.log.supersedes:
+    def before_sharing(self) -> None:
+        if self.slot.key.writes and self.head(Meter(), refresh=True).state.log.supersedes:
             self.fold()
-        return super().reader_key(payloads=payloads)
 
     def settle(self) -> None:
         """Wait for the fold that is running in the background, if one is."""
@@ -113,6 +109,13 @@ class PagedEngine(Engine):
         self._fold_after = float("inf")
         self.settle()
 
+    def _prepare(self, change: Change[Any], lease: bytes, meter: Meter, progress: Progress) -> None:
+        for _ in range(MIN_ATTEMPTS):
+            transaction = Transaction(self.slot, self.head(meter), self.metric, meter, lease, progress)
+            with suppress(HeadChanged):
+                return change.prepare(transaction, PagedReader(transaction))
+        raise contended()
+
     def _write_long(
         self,
         draft: Callable[[LongWrite], int],
@@ -120,7 +123,7 @@ class PagedEngine(Engine):
         change: Change[Any] | None = None,
         lease: bytes | None = None,
     ) -> int:
-        self.slot.key.require_owner()
+        self.slot.key.require_writer()
         self.slot.driver.check_usable()
         with self.slot.writing:
             for _ in range(MIN_ATTEMPTS):

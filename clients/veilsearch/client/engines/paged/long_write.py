@@ -101,10 +101,11 @@ class LongWrite:
             with suppress(VeilsearchError, Displaced):
                 contextvars.Context().run(self._amend, None)  # even if the call was cancelled
 
-    def commit(self, writer: PagedWriter, touched: set[str]) -> int:
+    def commit(self, writer: PagedWriter, touched: set[str], revoked: bytes | None = None) -> int:
         """Commit the indexes that `writer` has drafted, from a change that took out the `touched` records.
 
-        Return how many the change takes out as of the commit.
+        Return how many the change takes out as of the commit. A rotation's keys go to every member at that
+        moment, except the one whose public key is `revoked`.
         """
         transaction, draft = self.transaction, self.transaction.draft
         draft.added += addresses_of(self._change.uploaded if self._change else ())
@@ -118,6 +119,11 @@ class LongWrite:
                 draft.added.truncate(added)
                 del draft.retired[retired:]
                 self._finish(head.state, log, later, carried, writer)
+                if writer.rotation and head.epoch.roster:
+                    grants = head.epoch.grants(self._slot.key)
+                    transaction.set_roster(head, [grant for grant in grants if grant.key != revoked])
+                else:
+                    transaction.keep_roster(head)
                 with suppress(HeadChanged):
                     transaction.commit(head.version)
                     self._committed = True

@@ -13,6 +13,11 @@ from veilsearch.client.store.snapshot import Progress
 def verify(indexes: Indexes, progress: Progress) -> Verified:
     view, state, scheme = indexes.view, indexes.snapshot.state, indexes.scheme
     pages = view.audit()
+    if (roster := view.epoch.roster) and roster.page not in view.slot.fetch(
+        [roster.pin.address], None, view.meter
+    )[0].values():
+        view.check_unexpired()
+        raise IntegrityError("the server left out or altered the roster; restore its data from a backup")
     log, unseen = view.run(logs.load(view.snapshot, state.log)), view.run(indexes.ids.items())
     if (
         log.shadowed != {id: unseen[id] for id in log.changes if id in unseen}
