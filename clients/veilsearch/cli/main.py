@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from veilsearch.cli import backup, deploy, keys, records, studies, upkeep
+from veilsearch.cli import backup, deploy, keys, records, studies, team, upkeep
 from veilsearch.cli.add import add
 from veilsearch.cli.anonymize import anonymize
 from veilsearch.cli.demo import demo
@@ -43,6 +43,11 @@ COMMANDS: Commands = {
     "drop": upkeep.drop,
     "accept": upkeep.accept,
     "share": keys.share,
+    "grant": team.grant,
+    "revoke": team.revoke,
+    "members": team.members,
+    "copy": team.copy,
+    "passphrase": keys.change_passphrase,
     "rotate": upkeep.rotate,
     "take-over": upkeep.take_over,
     "credentials": deploy.credentials,

@@ -56,6 +56,19 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+def load_key(given: str, variable: str = PASSPHRASE_VARIABLE) -> "Key":
+    """From a path or a key's text. A locked key's passphrase comes from `variable`, or else a prompt."""
+    from veilsearch.client.crypto.keys import Key, PassphraseNeeded, is_key_text
+
+    load, label = (Key.loads, "the key") if is_key_text(given) else (Key.load, given)
+    try:
+        return load(given, os.environ.get(variable))
+    except PassphraseNeeded:
+        if not sys.stdin.isatty():
+            raise PassphraseNeeded(f"{label} is locked; set {variable}") from None
+        return load(given, typer.prompt(f"Passphrase for {label}", hide_input=True, err=True))
+
+
 @dataclass(repr=False)
 class ClientFlags:
     at: Annotated[
@@ -81,17 +94,9 @@ class ClientFlags:
     solver_address: SolverAddress = None
 
     def load_key(self) -> "Key":
-        from veilsearch.client.crypto.keys import Key, PassphraseNeeded, is_key_text
-
         if self.key is None:
             raise InvalidInput("give a key file with --key or VEILSEARCH_KEY; `veilsearch keygen` makes one")
-        load, label = (Key.loads, "the key") if is_key_text(self.key) else (Key.load, self.key)
-        try:
-            return load(self.key, os.environ.get(PASSPHRASE_VARIABLE))
-        except PassphraseNeeded:
-            if not sys.stdin.isatty():
-                raise PassphraseNeeded(f"{label} is locked; set {PASSPHRASE_VARIABLE}") from None
-            return load(self.key, typer.prompt(f"Passphrase for {label}", hide_input=True, err=True))
+        return load_key(self.key)
 
     def settings(self) -> dict[str, Any]:
         """The keyword arguments of a Client."""

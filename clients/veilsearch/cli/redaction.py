@@ -20,15 +20,15 @@ _EXTRA_ARGUMENTS = re.compile(r"(?<=extra argument)(\S*) \(.*", re.DOTALL)
 
 def redacted(message: str) -> str:
     """Hide passwords in URLs, access tokens, and any argument that is the token or passphrase in use."""
-    for variable in ("VEILSEARCH_TOKEN", "VEILSEARCH_PASSPHRASE"):
-        if (secret := os.environ.get(variable)) and secret in sys.argv:
+    for name in ("TOKEN", "TO_TOKEN", "PASSPHRASE", "TO_PASSPHRASE", "NEW_PASSPHRASE"):
+        if (secret := os.environ.get(f"VEILSEARCH_{name}")) and secret in sys.argv:
             message = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", HIDDEN, message)
     return text.redacted(message)
 
 
 def refuse_misplaced_key(parameter: str, value: object) -> None:
     """As a name or a path, a key's text would be quoted in errors, or become a file's name."""
-    if parameter != "key" and _PRIVATE_KEY.search(str(value)):
+    if parameter not in ("key", "to_key") and _PRIVATE_KEY.search(str(value)):
         raise InvalidInput(
             f"the text of a private key was given as {parameter.upper()}; only --key and VEILSEARCH_KEY"
             " take a key's text"

@@ -93,7 +93,7 @@ def rotate(name: Name, connection: ClientFlags) -> None:
     """Seal a collection again under new keys, which revokes every reader key."""
     with connection.open() as client, progress_bar() as progress:
         client.collection(name).rotate(progress=progress)
-    print(printable(f"rotated {name}; give its readers new keys with `veilsearch share`"))
+    print(printable(f"rotated {name}; its members carry on, and keys from `veilsearch share` have ended"))
 
 
 def take_over(name: Name, connection: ClientFlags) -> None:

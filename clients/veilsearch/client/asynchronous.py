@@ -13,12 +13,14 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, I
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
-from typing import Any, BinaryIO, Concatenate, Generic, NoReturn, ParamSpec, Self, TypeVar
+from typing import Any, BinaryIO, Concatenate, Generic, NoReturn, ParamSpec, Self, TypeVar, cast
 
 from veilsearch.client.client import Client
 from veilsearch.client.collection import Collection, not_copied
 from veilsearch.client.inputs.batches import ITERATED_ROWS
 from veilsearch.client.inputs.filters import Where
+from veilsearch.client.metrics import Metric
+from veilsearch.client.results import Verified
 from veilsearch.client.store.payloads import Payload
 from veilsearch.client.store.snapshot import Progress
 from veilsearch.client.transport.driver import cancellation
@@ -215,3 +217,17 @@ class AsyncClient(_Closing[Client]):
     drop_collection = _awaited(Client.drop_collection)
     label = _awaited(Client.label)
     accept = _awaited(Client.accept)
+
+    async def copy_collection(
+        self,
+        name: str,
+        to: "AsyncClient | Client",
+        *,
+        metric: Metric | None = None,
+        progress: Progress | None = None,
+    ) -> Verified:
+        """As `Client.copy_collection`, to a client of either kind."""
+        target = cast(Client, to._blocking if isinstance(to, AsyncClient) else to)
+        return await self._call(
+            self._blocking.copy_collection, name, target, metric=metric, progress=progress
+        )

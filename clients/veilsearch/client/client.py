@@ -15,18 +15,28 @@ import platformdirs
 from veilsearch.client import settings
 from veilsearch.client.collection import Collection, not_copied
 from veilsearch.client.crypto.keys import Key, is_key_text
+from veilsearch.client.engines import copying
 from veilsearch.client.engines.base import Engine
-from veilsearch.client.errors import AlreadyExists, Damaged, IntegrityError, InvalidInput, NotFound
+from veilsearch.client.errors import (
+    AlreadyExists,
+    Damaged,
+    IntegrityError,
+    InvalidInput,
+    NotFound,
+    VeilsearchError,
+)
 from veilsearch.client.images.converter import ImageConverter, metric_for
 from veilsearch.client.images.extractors import Extractor, resolve
 from veilsearch.client.inputs import arguments, frames
 from veilsearch.client.metrics import Metric
 from veilsearch.client.options import SchemeOptions
+from veilsearch.client.results import Verified
 from veilsearch.client.schemes import DEFAULT_SCHEME, scheme_class
 from veilsearch.client.store import manifests
 from veilsearch.client.store.cache import Cache
 from veilsearch.client.store.manifests import Epoch
-from veilsearch.client.store.slot import Contents, HeadChanged, Slot
+from veilsearch.client.store.slot import Contents, HeadChanged, Slot, TrustedHead
+from veilsearch.client.store.snapshot import Progress, no_progress
 from veilsearch.client.store.state import State
 from veilsearch.client.store.versions import Versions, check_not_older
 from veilsearch.client.transport.base import Transport
@@ -34,8 +44,6 @@ from veilsearch.client.transport.driver import Driver
 from veilsearch.client.transport.meter import Meter
 from veilsearch.v1.chain import LISTING_CONTEXT, NO_VERSION, Version, label_of
 from veilsearch.v1.index_pb2 import ListRequest
-from veilsearch.v1.limits import LEASE_BYTES
-from veilsearch.v1.manifest_pb2 import Manifest
 from veilsearch.v1.text import redacted
 
 log = logging.getLogger("veilsearch")
@@ -148,7 +156,7 @@ class Client:
             raise InvalidInput('a collection needs a metric, such as "l2", or for images extractor="global"')
         slot = self._slot(name)
         while True:
-            head = slot.refresh(Meter())
+            head = _without_unfinished_copy(slot)
             if head.contents and not exist_ok:
                 raise AlreadyExists(f"the collection {name!r} exists; open it, or pass exist_ok=True")
             if head.contents:
@@ -158,14 +166,8 @@ class Client:
                 name, metric, scheme or DEFAULT_SCHEME, columns, allow_leakage, given
             )
             state.extractor = extractor.name if extractor else None
-            manifest = Manifest(write_id=os.urandom(LEASE_BYTES))
-            epoch = Epoch.of(self._key, os.urandom(16), os.urandom(16))
-            epoch.seal_state(manifest, state)
-            try:
-                slot.commit(head.version, manifest, Meter())
-            except HeadChanged:
-                continue
-            return self._open(slot, epoch, state, metric, extractor)
+            with suppress(HeadChanged):
+                return self._open(slot, slot.create(head.version, state), state, metric, extractor)
 
     def collection(
         self,
@@ -183,12 +185,47 @@ class Client:
         extractor = arguments.choice(extractor, "extractor", Extractor)
         take_over = arguments.flag(take_over, "take_over")
         contents = self._existing(slot, slot.refresh(Meter()).contents)
+        if contents.state.copying:
+            raise NotFound(
+                f"the copy of {name!r} has not finished; wait for it or, if it was cut, copy again"
+            )
         collection = self._open(
             slot, contents.epoch, contents.state, metric, None if extractor is None else resolve(extractor)
         )
         if take_over:
             collection._engine.take_over()
         return collection
+
+    def copy_collection(
+        self, name: str, to: "Client", *, metric: Metric | None = None, progress: Progress | None = None
+    ) -> Verified:
+        """Copy one version of a collection to another client's location and owner key, and verify it there.
+
+        The copy has the same settings, records, payloads and id counter, new keys, and no members. It appears
+        whole or not at all. A collection with a metric of your own needs that again.
+        """
+        if not isinstance(to, Client):
+            raise InvalidInput("to must be a Client, opened with the new location and its owner key")
+        to._key.require_owner("receive a copy")
+        source, slot = self.collection(name, metric)._engine, to._slot(name)
+        taken = AlreadyExists(f"the target already has a collection {name!r}; drop that one first")
+        if (head := _without_unfinished_copy(slot)).contents:
+            raise taken
+        reader, parts = source.everything()
+        state = reader.state.emptied()
+        state.copying = True
+        try:
+            epoch = slot.create(head.version, state)
+        except HeadChanged:
+            raise taken from None
+        target = _new_engine(slot, epoch, state, source.metric)
+        try:
+            return copying.fill(target, reader, parts, progress or no_progress)
+        except Exception:
+            with suppress(VeilsearchError, HeadChanged):  # else the next copy or create of this name drops it
+                if (head := target.head(Meter(), refresh=True)).state.copying:
+                    slot.drop(head.version)
+            raise
 
     def collections(self) -> list[str]:
         """The names of the collections that this key opens, sorted. Damaged ones are logged and left out."""
@@ -254,7 +291,8 @@ class Client:
             manifest, version = manifests.verify(signed, key.owner)
             epoch = None if manifest.dropped else Epoch.of(key, manifest.collection_id, manifest.epoch)
             with suppress(Damaged):
-                name = epoch.open_state(manifest).name if epoch else None
+                state = epoch.open_state(manifest) if epoch else None
+                name = state.name if state and not state.copying else None
                 if name is None or key.slot(name) == manifest.slot:
                     heads[manifest.slot] = name, version
                     continue
@@ -300,10 +338,7 @@ class Client:
         """Handles on one collection share an engine, which is imported only when a scheme needs it."""
         with self._opening:
             if (engine := self._engines.get(key := (epoch.collection_id, id(metric)))) is None:
-                module = import_module(
-                    f"veilsearch.client.engines.{scheme_class(state.scheme).engine}.engine"
-                )
-                self._engines[key] = engine = module.ENGINE(slot, epoch.collection_id, metric)
+                self._engines[key] = engine = _new_engine(slot, epoch, state, metric)
             return engine
 
     def _slot(self, name: str) -> Slot:
@@ -317,6 +352,20 @@ class Client:
                 " check the name, the key and the location"
             )
         return contents
+
+
+def _new_engine(slot: Slot, epoch: Epoch, state: State, metric: Metric | None) -> Engine:
+    module = import_module(f"veilsearch.client.engines.{scheme_class(state.scheme).engine}.engine")
+    engine: Engine = module.ENGINE(slot, epoch.collection_id, metric)
+    return engine
+
+
+def _without_unfinished_copy(slot: Slot) -> TrustedHead:
+    """The newest head, once any such copy is dropped. No one can have used it, and it has a source."""
+    while (head := slot.refresh(Meter())).contents and head.state.copying:
+        with suppress(HeadChanged):
+            slot.drop(head.version)
+    return head
 
 
 def _is_remote(location: PathLike) -> bool:

@@ -87,15 +87,6 @@ class Write:
             self._permits.require(slot, commit.manifest.write_id, request.permit)
             if commit.manifest.dropped:
                 raise BadRequest("a tombstone is committed with Drop")
-            if commit.manifest.HasField("writer"):
-                manifest, stored = commit.manifest, self._storage.head(slot)
-                if not stored or stored.version not in (
-                    (manifest.sequence - 1, manifest.parent),
-                    commit.head.version,
-                ):
-                    return self._reply_to_loser(commit, stored)
-                if manifest.roster != roster_pin(stored):  # whose signature covers the id and the epoch too
-                    raise Forbidden("only the owner's key can change a collection's roster or its epoch")
         if pages := list(request.pages):
             if max(map(len, pages)) > limits.MAX_PAGE_BYTES:
                 raise BadRequest(f"a page is larger than {limits.MAX_PAGE_BYTES} bytes")
@@ -106,6 +97,15 @@ class Write:
                 self._storage.stage(slot, request.lease, pages)
         if commit is None:
             return None
+        if commit.manifest.HasField("writer"):
+            manifest, stored = commit.manifest, self._storage.head(slot)
+            if not stored or stored.version not in (
+                (manifest.sequence - 1, manifest.parent),
+                commit.head.version,
+            ):
+                return self._reply_to_loser(commit, stored)
+            if manifest.roster != roster_pin(stored):  # whose signature covers the id and the epoch too
+                raise Forbidden("only the owner's key can change a collection's roster or its epoch")
         stored = self._storage.commit(commit)
         if commit.manifest.rebuilt:
             tables.cache.forget(slot)

@@ -6,7 +6,7 @@ from cryptography.exceptions import InvalidSignature
 from google.protobuf.message import DecodeError
 
 from veilsearch.services.errors import Damaged, Forbidden, require_length
-from veilsearch.services.storage import Storage, StoredHead
+from veilsearch.services.storage.base import Storage, StoredHead
 from veilsearch.v1 import chain, limits
 from veilsearch.v1.manifest_pb2 import Manifest, Roster, RosterPin, SignedManifest
 

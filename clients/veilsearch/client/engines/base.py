@@ -24,6 +24,7 @@ from veilsearch.client.metrics import Metric
 from veilsearch.client.results import Cost, Hit, Info, Record, Result, Verified
 from veilsearch.client.schemes import scheme_class
 from veilsearch.client.store.payload_file import PayloadFile
+from veilsearch.client.store.records import Records
 from veilsearch.client.store.slot import HeadChanged, Slot, TrustedHead
 from veilsearch.client.store.snapshot import Progress
 from veilsearch.client.store.spool import Spool
@@ -195,13 +196,17 @@ class Engine(ABC):
         return self.reader(view).count(where)
 
     @on_one_version
-    def export(self, view: View) -> Iterator[Record]:
+    def everything(self, view: View) -> tuple[Reader, Iterator[Records]]:
         """It reads everything first, so that the version cannot expire however slowly the caller iterates."""
         reader, spool = self.reader(view), None
         for part in filter(len, reader.select(None, None)):
             spool = spool or Spool(reader.snapshot.space.form, self.slot.scratch)
             spool.add(part)
-        return (record for part in (spool.parts() if spool else ()) for record in reader.records(part))
+        return reader, spool.parts() if spool else iter(())
+
+    def export(self) -> Iterator[Record]:
+        reader, parts = self.everything()
+        return (record for part in parts for record in reader.records(part))
 
     @on_one_version
     def warm(self, view: View) -> Cost:

@@ -162,7 +162,7 @@ class Upsert(Change[list[str]]):
                 if payload is not None:
                     payloads[at] = b"%d" % (number := next(payload_numbers))
                     if number == len(self._sources):  # an earlier fill's source knows where its file began
-                        self._sources.append(PayloadSource(payload, batch.label(start + at)))
+                        self._sources.append(PayloadSource.of(payload, batch.label(start + at)))
             metadata = boxed(batch.metadata[start : rows.stop] or [b""] * len(rows))
             yield Records(boxed(ids), objects[start : rows.stop], metadata, payloads)
 

@@ -44,12 +44,16 @@ class Epoch:
     def grants(self, owner: Key) -> list[Grant]:
         return self.roster.grants(owner) if self.roster else []
 
-    def granted(self, owner: Key, slot: bytes, grants: Sequence[Grant], parent: Version) -> Self:
-        """With a roster of these members in place of its own, for the commit after `parent`."""
-        scope = slot, self.collection_id, self.id
-        return replace(
-            self, roster=rosters.issue(owner, scope, self.secrets, grants, self.roster, parent.sequence + 1)
-        )
+    def granted(
+        self, owner: Key, slot: bytes, grants: Sequence[Grant], parent: "Epoch", sequence: int
+    ) -> Self:
+        """With a roster of these members, for the commit with this sequence, after one in `parent`."""
+        scope, old = (slot, self.collection_id, self.id), parent.roster
+        kept = old.entries if old and parent.id == self.id else {}
+        entries = [
+            kept.get(each.key) or rosters.entry_for(owner, scope, self.secrets, each) for each in grants
+        ]
+        return replace(self, roster=rosters.issue(owner, scope, grants, entries, old, sequence))
 
     def seal_state(self, manifest: Manifest, state: State) -> None:
         manifest.collection_id, manifest.epoch = self.collection_id, self.id

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from veilsearch.client.crypto import sealing
 from veilsearch.client.errors import IntegrityError, InvalidInput
-from veilsearch.client.store.payloads import CHUNK_BYTES, Reference, chunk_cipher
+from veilsearch.client.store.payloads import CHUNK_BYTES, PayloadSource, Reference, chunk_cipher
 from veilsearch.client.store.view import View
 from veilsearch.v1.blobs_pb2 import GetRequest, Range
 from veilsearch.v1.chain import address_of
@@ -107,6 +107,19 @@ class PayloadFile(io.RawIOBase):
         if address_of(data) != expected:
             self._on_damage()
             raise IntegrityError("the server cut short or altered a payload; restore its data from a backup")
+
+
+class StoredPayload(PayloadSource):
+    """A payload to store again, which is streamed from the server only when its turn comes."""
+
+    def __init__(self, view: View, pinned: bytes, on_damage: Callable[[], None] | None = None) -> None:
+        self._view, self._pinned, self._on_damage = view, pinned, on_damage
+
+    def chunks(self) -> Iterator[bytes]:
+        with io.BufferedReader(PayloadFile(self._view, self._pinned, self._on_damage)) as file:
+            while len(chunk := file.read(CHUNK_BYTES)) == CHUNK_BYTES:
+                yield chunk
+            yield chunk
 
 
 def open_payloads(

@@ -77,6 +77,10 @@ class PayloadSource:
             raise self._unreadable(error) from error
         self._check(size)
 
+    @classmethod
+    def of(cls, payload: "Payload | PayloadSource", label: str) -> "PayloadSource":
+        return payload if isinstance(payload, PayloadSource) else cls(payload, label)
+
     def chunks(self) -> Iterator[bytes]:
         """Full chunks, then one that is shorter and may be empty."""
         try:

@@ -55,18 +55,23 @@ class Roster:
         return msgspec.msgpack.decode(opened, type=list[Grant])
 
 
+def entry_for(owner: Key, scope: Scope, secrets: Secrets, grant: Grant) -> Entry:
+    return Entry(
+        key=grant.key,
+        certificate=owner.sign(chain.writer_statement(*scope, grant.key)) if grant.write else b"",
+        wrapped=secrets.wrapped(grant.exchange, payloads=grant.payloads),
+    )
+
+
 def issue(
-    owner: Key, scope: Scope, secrets: Secrets, grants: Sequence[Grant], parent: Roster | None, sequence: int
+    owner: Key,
+    scope: Scope,
+    grants: Sequence[Grant],
+    entries: Sequence[Entry],
+    parent: Roster | None,
+    sequence: int,
 ) -> Roster:
     """The roster that follows `parent`, signed for the commit with this sequence."""
-    entries = [
-        Entry(
-            key=grant.key,
-            certificate=owner.sign(chain.writer_statement(*scope, grant.key)) if grant.write else b"",
-            wrapped=secrets.wrapped(grant.exchange, payloads=grant.payloads),
-        )
-        for grant in grants
-    ]
     salt = os.urandom(sealing.SALT_BYTES)
     page = manifest_pb2.Roster(
         entries=entries,

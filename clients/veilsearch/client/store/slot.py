@@ -208,6 +208,14 @@ class Slot:
     def section(self, generation: bytes, epoch: Epoch) -> Section:
         return self._cache.section(self._versions.place(self.address), generation, epoch.cipher)
 
+    def create(self, parent: Version, state: State) -> Epoch:
+        """Commit a new collection's first version. Raise HeadChanged if another write came first."""
+        manifest = Manifest(write_id=os.urandom(LEASE_BYTES))
+        epoch = Epoch.of(self.key, os.urandom(16), os.urandom(16))
+        epoch.seal_state(manifest, state)
+        self.commit(parent, manifest, Meter())
+        return epoch
+
     def drop(self, parent: Version) -> None:
         """Commit a tombstone. Raise HeadChanged if another write came first."""
         manifest = Manifest(write_id=os.urandom(LEASE_BYTES), dropped=True)

@@ -1,9 +1,11 @@
 """What a manifest seals: the description of a collection, and the roots of all its pages."""
 
+import os
 import time
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from veilsearch.client.metrics import Layout
 
@@ -30,6 +32,7 @@ class Announcement(msgspec.Struct, frozen=True, array_like=True):
     expires: float  # by its writer's clock; a wrong clock can waste its work, and do no other harm
     yields: bool  # it is only a fold, whose place another long write may take
     pause_s: float = 0.0  # it is about to commit, and asks the others to wait at most this long
+    member: bytes | None = None  # its writer's public key, so that revoking them need not wait for it
 
     @property
     def live(self) -> bool:
@@ -54,6 +57,20 @@ class State(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     metadata: bytes = b""  # the root of the metadata index; indexes that were built in format 1 have none
     log: LogRoot = LogRoot()
     announced: Announcement | None = None
+    copying: bool = False  # it is the target of a copy that has not finished, and counts as absent
+
+    def emptied(self) -> "State":
+        """With the same settings and id counter, and with no records. Every root of pages must go here."""
+        return replace(
+            self,
+            count=0,
+            generation=os.urandom(8),
+            ids=b"",
+            index=b"",
+            metadata=b"",
+            log=LogRoot(),
+            announced=None,
+        )
 
     @property
     def total(self) -> int:

@@ -164,10 +164,11 @@ class Transaction(View):
 
     def set_roster(self, head: TrustedHead, grants: Sequence[Grant]) -> None:
         """Give the draft's keys to these members, in a commit that follows `head`."""
-        self.keep_roster(head)
-        if old := self.epoch.roster:
+        if old := head.epoch.roster:
             self.draft.retire([old.pin.address])
-        self.epoch = self.epoch.granted(self.slot.key, self.slot.address, grants, head.version)
+        self.epoch = self.epoch.granted(
+            self.slot.key, self.slot.address, grants, head.epoch, head.version.sequence + 1
+        )
         assert self.epoch.roster
         self.draft.add(Kind.STATE, self.epoch.roster.page)
 

@@ -7,7 +7,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from veilsearch.client.engines.base import Engine, Overrides
@@ -88,9 +90,9 @@ class PagedEngine(Engine):
         def draft(write: LongWrite) -> int:
             (writer := PagedWriter(write.transaction, write.reader)).rebuild(rekey=rekey)
             write.transaction.draft.purge = True
-            return write.commit(writer, set(), without)
+            return write.commit(writer, set())
 
-        self._write_long(draft, progress)
+        self._write_long(draft, progress, revoking=without)
 
     def fold(self) -> None:
         """Fold the log into the indexes now, on this thread."""
@@ -110,9 +112,13 @@ class PagedEngine(Engine):
         self.settle()
 
     def _prepare(self, change: Change[Any], lease: bytes, meter: Meter, progress: Progress) -> None:
+        """Again under the new keys, if the collection turns out to have been rotated."""
         for _ in range(MIN_ATTEMPTS):
             transaction = Transaction(self.slot, self.head(meter), self.metric, meter, lease, progress)
-            with suppress(HeadChanged):
+            with (
+                suppress(HeadChanged),
+                self._freeing(lease, partial(attrgetter("sent_payloads"), transaction)),
+            ):
                 return change.prepare(transaction, PagedReader(transaction))
         raise contended()
 
@@ -122,6 +128,7 @@ class PagedEngine(Engine):
         progress: Progress,
         change: Change[Any] | None = None,
         lease: bytes | None = None,
+        revoking: bytes | None = None,
     ) -> int:
         self.slot.key.require_writer()
         self.slot.driver.check_usable()
@@ -129,7 +136,7 @@ class PagedEngine(Engine):
             for _ in range(MIN_ATTEMPTS):
                 lease = lease or os.urandom(LEASE_BYTES)
                 with suppress(Displaced, HeadChanged), self._freeing(lease):
-                    with LongWrite(self, lease, progress, change) as write:
+                    with LongWrite(self, lease, progress, change, revoking=revoking) as write:
                         touched = draft(write)
                     self._fold_if_due()
                     return touched

@@ -45,6 +45,7 @@ class LongWrite:
     """One attempt, as a context: entering announces it, and leaving without `commit` withdraws it.
 
     `change` is the caller's, if there is one. A write that `yields` is displaced where another would wait.
+    A rotation that is `revoking` a member, by public key, displaces that member's own long write.
     """
 
     def __init__(
@@ -55,17 +56,18 @@ class LongWrite:
         change: Change[Any] | None,
         *,
         yields: bool = False,
+        revoking: bytes | None = None,
     ) -> None:
         self._engine, self._slot, self._meter = engine, engine.slot, Meter()
         self._lease, self._progress, self._change, self._yields = lease, progress, change, yields
-        self._amending = threading.Lock()
+        self._revoking, self._amending = revoking, threading.Lock()
         self._ended, self._displaced, self._committed = threading.Event(), False, False
         self._located: dict[str, int | None] = {}  # in the new indexes, for the ids of later entries
 
     def __enter__(self) -> "LongWrite":
         head, token = self._engine.head(self._meter), os.urandom(LEASE_BYTES)
         while True:
-            if (other := head.state.announced) and other.live and (self._yields or not other.yields):
+            if (other := head.state.announced) and self._gives_way_to(other):
                 if self._yields:
                     raise Displaced
                 self._progress("waiting for another long write", 0, 1)
@@ -101,11 +103,10 @@ class LongWrite:
             with suppress(VeilsearchError, Displaced):
                 contextvars.Context().run(self._amend, None)  # even if the call was cancelled
 
-    def commit(self, writer: PagedWriter, touched: set[str], revoked: bytes | None = None) -> int:
+    def commit(self, writer: PagedWriter, touched: set[str]) -> int:
         """Commit the indexes that `writer` has drafted, from a change that took out the `touched` records.
 
-        Return how many the change takes out as of the commit. A rotation's keys go to every member at that
-        moment, except the one whose public key is `revoked`.
+        Return how many the change takes out as of the commit.
         """
         transaction, draft = self.transaction, self.transaction.draft
         draft.added += addresses_of(self._change.uploaded if self._change else ())
@@ -119,9 +120,9 @@ class LongWrite:
                 draft.added.truncate(added)
                 del draft.retired[retired:]
                 self._finish(head.state, log, later, carried, writer)
-                if writer.rotation and head.epoch.roster:
+                if writer.rotation and head.epoch.roster:  # as it is now, for a grant may have come meanwhile
                     grants = head.epoch.grants(self._slot.key)
-                    transaction.set_roster(head, [grant for grant in grants if grant.key != revoked])
+                    transaction.set_roster(head, [each for each in grants if each.key != self._revoking])
                 else:
                     transaction.keep_roster(head)
                 with suppress(HeadChanged):
@@ -181,7 +182,13 @@ class LongWrite:
             draft.retire([*later.addresses, *newest.log.lists[len(self._began.log.lists) :]])
 
     def _announcement(self, pause_s: float = 0.0) -> Announcement:
-        return Announcement(self._lease, time.time() + states.ANNOUNCED_S, self._yields, pause_s)
+        return Announcement(
+            self._lease, time.time() + states.ANNOUNCED_S, self._yields, pause_s, self._slot.key.member
+        )
+
+    def _gives_way_to(self, other: Announcement) -> bool:
+        revoked = self._revoking is not None and other.member == self._revoking
+        return other.live and (self._yields or not other.yields) and not revoked
 
     def _check_ours(self, state: State) -> None:
         shape = self.transaction.state.shape

@@ -1,29 +1,14 @@
 """What `rotate` adds to a rebuild: every payload is copied under the new epoch's keys."""
 
 import copy
-import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
 from veilsearch.client.metrics.forms import boxed
 from veilsearch.client.store import payloads
-from veilsearch.client.store.payload_file import PayloadFile
-from veilsearch.client.store.payloads import CHUNK_BYTES, PayloadSource
+from veilsearch.client.store.payload_file import StoredPayload
 from veilsearch.client.store.records import Records
-from veilsearch.client.store.view import Transaction, View
-
-
-class _StoredPayload(PayloadSource):
-    """A payload that is streamed from the server only when its turn comes."""
-
-    def __init__(self, view: View, pinned: bytes) -> None:
-        self._view, self._pinned = view, pinned
-
-    def chunks(self) -> Iterator[bytes]:
-        with io.BufferedReader(PayloadFile(self._view, self._pinned)) as file:
-            while len(chunk := file.read(CHUNK_BYTES)) == CHUNK_BYTES:
-                yield chunk
-            yield chunk
+from veilsearch.client.store.view import Transaction
 
 
 class Rotation:
@@ -35,7 +20,7 @@ class Rotation:
 
     def copy(self, references: Iterable[bytes]) -> None:
         old = [pinned for pinned in references if pinned not in self._copies]
-        new = payloads.upload(self._transaction, [_StoredPayload(self._old_view, pinned) for pinned in old])
+        new = payloads.upload(self._transaction, [StoredPayload(self._old_view, pinned) for pinned in old])
         self._copies.update(zip(old, (reference.encode() for reference in new), strict=True))
 
     def copies_of(self, references: Iterable[bytes]) -> list[bytes]:
