@@ -4,11 +4,13 @@ import os
 import pickle
 import random
 import signal
+import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import count
+from pathlib import Path
 
 from testkit import subjects
 from testkit.linearizability import NOT_FOUND, UNKNOWN, Call, Row, point, unexplained
@@ -16,6 +18,7 @@ from veilsearch.client import Client, Key, NotFound
 from veilsearch.client.engines.paged import appender, engine
 from veilsearch.client.engines.paged.long_write import LongWrite
 from veilsearch.client.store import log, state
+from veilsearch.services.storage import EmbeddedStorage, Retention
 
 IDS, GROUPS = [f"r{n}" for n in range(120)], 8
 SMALL, MEDIUM, BULK = 3, 12, 70  # records in a write that is logged, folded in, and built in
@@ -164,6 +167,14 @@ def _end_process_on_error(done):
         os._exit(1)
 
 
+def items_after_sweep(vault, retention):
+    """How many pages and blobs a vault of one collection then holds."""
+    with closing(EmbeddedStorage(vault, retention)) as storage:
+        storage.sweep()
+    with closing(sqlite3.connect(next(vault.rglob("index.sqlite")))) as db:
+        return db.execute("SELECT (SELECT count(*) FROM pages), (SELECT count(*) FROM blobs)").fetchone()
+
+
 def run(location, folder, scheme, seed, monkeypatch, *, processes, threads, calls, kills):
     """Check one history. Beside the `processes` that last, `kills` others come and die one after another."""
     key, context, journal = Key.generate(), subjects.processes(), Journal(folder / "main.journal")
@@ -194,6 +205,10 @@ def run(location, folder, scheme, seed, monkeypatch, *, processes, threads, call
         collection.verify()
         journal.call(collection, "get", (None, None))
         journal.call(collection, "get_payloads", (IDS,))
+        if isinstance(location, Path):
+            collection._engine.fold()
+            live = collection.verify()
+            assert items_after_sweep(location, Retention(grace_s=0, lease_s=0)) == (live.pages, live.payloads)
     history = read_journals(folder)
     assert unexplained(history) is None, unexplained(history)
     assert sum(call.outcome == UNKNOWN for call in history) <= kills * threads

@@ -1,12 +1,12 @@
-import sqlite3
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import pytest
 
+from testkit.histories import items_after_sweep
 from veilsearch.client import Client
 from veilsearch.client.engines.paged import engine
 from veilsearch.client.engines.paged.writer import PagedWriter
-from veilsearch.services.storage import EmbeddedStorage, Retention
+from veilsearch.services.storage import Retention
 
 
 class Vault:
@@ -25,10 +25,7 @@ class Vault:
 
     def stored(self):
         """How many pages and blobs there are once the grace period has passed. No lease expires."""
-        with closing(EmbeddedStorage(self._folder / "vault", Retention(grace_s=0))) as storage:
-            storage.sweep()
-        with closing(sqlite3.connect(next(self._folder.rglob("index.sqlite")))) as db:
-            return db.execute("SELECT (SELECT count(*) FROM pages), (SELECT count(*) FROM blobs)").fetchone()
+        return items_after_sweep(self._folder / "vault", Retention(grace_s=0))
 
     def assert_only_live_items(self):
         stored, live = self.stored(), self.open().verify()

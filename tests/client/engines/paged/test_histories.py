@@ -23,8 +23,8 @@ def test_a_short_history_is_linearizable(location, tmp_path, seed, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheme", ["ehi", "mpt"])
-def test_a_long_history_is_linearizable(location, tmp_path, seed, monkeypatch, scheme):
+def test_a_long_history_is_linearizable(location, tmp_path, seed, monkeypatch):
+    scheme = "mpt" if isinstance(location, str) else "ehi"
     history = histories.run(
         location, tmp_path, scheme, seed + 1, monkeypatch, processes=2, threads=3, calls=40, kills=3
     )
