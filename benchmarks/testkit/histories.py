@@ -30,7 +30,7 @@ LIMITS = [
     (log, "TAIL_ENTRIES", 3),
     (state, "ANNOUNCED_S", 2.0),
 ]
-KINDS = {"upsert": 12, "update": 4, "delete": 3, "get": 4, "get_payloads": 2, "count": 2, "query": 4}
+KINDS = {"upsert": 12, "update": 4, "delete": 3, "get": 7, "get_payloads": 2, "count": 2, "query": 4}
 KINDS |= {"compact": 0.7, "rotate": 0.7}
 
 
@@ -58,7 +58,7 @@ def draw_call(draw, numbers):
         case "delete":
             return kind, selection
         case "get":
-            return kind, draw.choice([selection, (None, None)])
+            return kind, draw.choice([selection, (None, None), (None, None)])
         case "get_payloads":
             return kind, (IDS[:16],)
         case "count":
@@ -129,12 +129,14 @@ class Journal:
             pickle.dump(entry, file)
 
 
-def read_journals(folder):
+def read_journals(folder, ends=None):
+    """`ends` has, for each killed process's journal, a time after which its calls can take no effect."""
     calls, counted = {}, set()
     for path in folder.glob("*.journal"):
         with path.open("rb") as file, suppress(EOFError, pickle.UnpicklingError):
             while True:
                 serial, call, pairs = pickle.load(file)
+                call.end = min(call.end, (ends or {}).get(path.stem, call.end))
                 calls[path, serial] = call
                 counted |= pairs
     assert len(counted) == len(dict(counted)) == len({number for _, number in counted}), "an id came twice"
@@ -187,15 +189,18 @@ def run(location, folder, scheme, seed, monkeypatch, *, processes, threads, call
         started[-1].start()
         return started[-1]
 
-    started = []
+    started, ends, draw, numbers = [], {}, random.Random(seed), count()
     with Client(location, key, state_dir=folder / "state-main", timeout_s=120) as client:
         collection = client.create_collection("c", "l2", scheme, allow_leakage=True)
-        journal.call(collection, "upsert", (draw_rows(random.Random(seed), count(), 60), None))
+        journal.call(collection, "upsert", (draw_rows(draw, numbers, 60), None))
         try:
             for process in range(processes):
                 start(process, calls, dies=False)
             for process in range(processes, processes + kills):
                 start(process, calls // (kills + 1), dies=True).join()
+                # A commit may still be on its way. One of our own either follows it or makes it lose.
+                journal.call(collection, "upsert", (draw_rows(draw, numbers, 1), None))
+                ends[str(process)] = time.monotonic()
             for each in started:
                 each.join()
         finally:
@@ -209,8 +214,9 @@ def run(location, folder, scheme, seed, monkeypatch, *, processes, threads, call
             collection._engine.fold()
             live = collection.verify()
             assert items_after_sweep(location, Retention(grace_s=0, lease_s=0)) == (live.pages, live.payloads)
-    history = read_journals(folder)
-    assert unexplained(history) is None, unexplained(history)
+    history = read_journals(folder, ends)
+    stuck = unexplained(history)
+    assert stuck is None, stuck
     assert sum(call.outcome == UNKNOWN for call in history) <= kills * threads
     return history
 

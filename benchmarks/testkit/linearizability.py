@@ -108,7 +108,7 @@ WRITES = {"upsert", "update", "delete"}
 def unexplained(calls):
     """None if the history is linearizable. Otherwise the calls at which the longest order got stuck.
 
-    A killed write may take effect at any time after its start, or never.
+    A killed write may take effect at any time between its start and its end, or never.
     """
     calls = [call for call in calls if call.outcome != UNKNOWN or call.kind in WRITES]
     stack, seen, stuck = [(frozenset(range(len(calls))), {})], set(), (math.inf, [])
@@ -127,6 +127,8 @@ def unexplained(calls):
                     steps = [(left - {n}, after)]
                     break
                 steps.append((left - {n}, after))
+            if calls[n].outcome == UNKNOWN and calls[n].end == first_end:
+                steps.append((left - {n}, records))
         for rest, after in steps:
             if (key := (rest, hash(frozenset(after.items())))) not in seen:
                 seen.add(key)

@@ -1,6 +1,5 @@
 """Whatever writers, readers, folds, rebuilds and kills overlap, some order of the calls explains them all."""
 
-import math
 from itertools import count
 from random import Random
 
@@ -26,13 +25,13 @@ def test_a_short_history_is_linearizable(location, tmp_path, seed, monkeypatch):
 def test_a_long_history_is_linearizable(location, tmp_path, seed, monkeypatch):
     scheme = "mpt" if isinstance(location, str) else "ehi"
     history = histories.run(
-        location, tmp_path, scheme, seed + 1, monkeypatch, processes=2, threads=3, calls=40, kills=3
+        location, tmp_path, scheme, seed + 1, monkeypatch, processes=2, threads=2, calls=50, kills=3
     )
     assert {call.kind for call in history} == set(histories.KINDS)
 
 
-def put(start, end):
-    return Call("upsert", ({"a": Row(1)}, None), start, end, UNKNOWN if end == math.inf else None)
+def put(start, end, outcome=None):
+    return Call("upsert", ({"a": Row(1)}, None), start, end, outcome)
 
 
 def counted(start, records):
@@ -46,9 +45,11 @@ def counted(start, records):
         ([put(0, 9), counted(1, 1), counted(3, 0)], False),
         ([put(0, 1), counted(2, 0)], False),
         ([counted(0, 1), put(2, 3)], False),
-        ([put(0, math.inf), counted(1, 0)], True),
-        ([put(0, math.inf), counted(1, 0), counted(3, 1)], True),
-        ([put(0, math.inf), counted(1, 1), counted(3, 0)], False),
+        ([put(0, 9, UNKNOWN), counted(1, 0)], True),
+        ([put(0, 9, UNKNOWN), counted(1, 0), counted(3, 1)], True),
+        ([put(0, 9, UNKNOWN), counted(1, 1), counted(3, 0)], False),
+        ([put(0, 9, UNKNOWN), counted(10, 0)], True),
+        ([put(0, 9, UNKNOWN), counted(10, 0), counted(12, 1)], False),
         ([put(0, 1), *[Call("delete", (["a"], None), 2, 3, 1)] * 2], False),
     ],
 )
