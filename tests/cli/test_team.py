@@ -59,6 +59,14 @@ def test_copy_to_another_key_and_to_a_server(services):
     assert "2 records" in run(f"verify c --key new.key --at {services.location}")
 
 
+def test_a_reader_key_rescues_a_collection_whose_owner_key_is_lost():
+    run("share c reader.key")
+    Path("owner.key").unlink()
+    run("keygen owner.key")
+    run("copy c --key reader.key --to-key owner.key")
+    assert "2 records" in run("verify c")
+
+
 def test_a_passphrase_is_set_and_removed_atomically(monkeypatch):
     plain = Path("owner.key").read_text()
     Path("link.key").symlink_to("owner.key")

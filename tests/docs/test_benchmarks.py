@@ -19,6 +19,7 @@ TINY = {
     "embeddings_scale.py": ("300", "300"),
     "exact.py": ("--queries 2", "the same, float32"),
     "images.py": ("", "sift|least|the whole load, originals included|`emd-lsh`"),
+    "members.py": ("--members 2 --records 100 --repeats 3", "a writer"),
     "oblivious.py": ("--sets generated --records 300 --queries 2", "brute"),
     "operations.py": ("--sizes 200 --schemes ehi --repeats 1", "compact"),
     "paper_schemes.py": ("--sets MUSH --queries 3", "fdh"),

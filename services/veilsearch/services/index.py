@@ -81,10 +81,11 @@ class Write:
             self._permits.require(slot, request.lease, request.permit)
             self._storage.abandon(slot, request.lease)
             return None
-        commit = None
+        commit = stored = None
         if request.HasField("commit"):
             commit = _checked(slot, request.commit, *map(bytes, (self._added, self._retired, self._rows)))
-            self._permits.require(slot, commit.manifest.write_id, request.permit)
+            stored = self._storage.head(slot) if commit.manifest.HasField("writer") else None
+            self._permits.require(slot, commit.manifest.write_id, request.permit, stored)
             if commit.manifest.dropped:
                 raise BadRequest("a tombstone is committed with Drop")
         if pages := list(request.pages):
@@ -97,12 +98,9 @@ class Write:
                 self._storage.stage(slot, request.lease, pages)
         if commit is None:
             return None
-        if commit.manifest.HasField("writer"):
-            manifest, stored = commit.manifest, self._storage.head(slot)
-            if not stored or stored.version not in (
-                (manifest.sequence - 1, manifest.parent),
-                commit.head.version,
-            ):
+        if (manifest := commit.manifest).HasField("writer"):
+            parent = manifest.sequence - 1, manifest.parent
+            if not stored or stored.version not in (parent, commit.head.version):
                 return self._reply_to_loser(commit, stored)
             if manifest.roster != roster_pin(stored):  # whose signature covers the id and the epoch too
                 raise Forbidden("only the owner's key can change a collection's roster or its epoch")

@@ -47,7 +47,8 @@ class Permits:
     def __init__(self, storage: Storage) -> None:
         self._storage, self._granted = storage, b""
 
-    def require(self, slot: bytes, lease: bytes, permit: bytes) -> None:
+    def require(self, slot: bytes, lease: bytes, permit: bytes, head: StoredHead | None = None) -> None:
+        """`head` saves a read, if the caller has just made it."""
         require_length(slot, limits.SLOT_BYTES, "slot")
         require_length(lease, limits.LEASE_BYTES, "lease")
         if slot + lease == self._granted:
@@ -59,7 +60,7 @@ class Permits:
             chain.PERMIT_CONTEXT + slot + lease,
             "the write has no permit from the collection's owner; if the client is older, upgrade it",
         )
-        if member and not (writes := self._members(slot).get(member)):
+        if member and not (writes := self._members(slot, head).get(member)):
             raise Forbidden(
                 "this member's key is revoked, or its collection was dropped; ask the owner for a new key"
                 if writes is None
@@ -67,9 +68,9 @@ class Permits:
             )
         self._granted = slot + lease
 
-    def _members(self, slot: bytes) -> dict[bytes, bool]:
+    def _members(self, slot: bytes, head: StoredHead | None) -> dict[bytes, bool]:
         """Whether each member writes, by public key."""
-        address = roster_pin(self._storage.head(slot)).address
+        address = roster_pin(head or self._storage.head(slot)).address
         if not (members := _cached_members(address)):
             page = roster_page(self._storage, slot)
             members = {entry.key: bool(entry.certificate) for entry in Roster.FromString(page).entries}

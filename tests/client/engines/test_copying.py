@@ -1,6 +1,5 @@
 """A copy has all that its source has. It appears whole or not at all, and so does a revocation."""
 
-import os
 import shutil
 import signal
 import tracemalloc
@@ -11,8 +10,8 @@ import pytest
 
 from formats.make import COLLECTIONS, PAYLOAD
 from testkit import samples, subjects
+from testkit.killing import killed_at
 from veilsearch.client import AlreadyExists, Client, InvalidInput, Key, NotFound, PermissionDenied
-from veilsearch.client.transport.folder import FolderTransport
 
 ROWS = np.arange(400).reshape(200, 2)
 
@@ -108,33 +107,6 @@ def test_refusals_leave_the_target_as_it_was(source, target, tmp_path):
     with pytest.raises(AlreadyExists, match="already has"):
         source.copy_collection("c", to=target)
     assert target.collection("c").info().metric == "edit"
-
-
-def killed_at(moment, operation, folder, key):
-    """Runs in a child, which dies just before or just after one of its calls that store anything."""
-    moments = count()
-
-    def fatal(method):
-        def call(*arguments):
-            if next(moments) == moment:
-                os.kill(os.getpid(), signal.SIGKILL)
-            result = method(*arguments)
-            if next(moments) == moment:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return result
-
-        return call
-
-    FolderTransport.write, FolderTransport.put_blobs = map(
-        fatal, (FolderTransport.write, FolderTransport.put_blobs)
-    )
-    with (
-        Client(folder / "source", key, state_dir=folder / "state") as client,
-        Client(folder / "target", key, state_dir=folder / "state") as other,
-    ):
-        client.copy_collection("c", to=other) if operation == "copy" else client.collection("c").revoke(
-            "leaver"
-        )
 
 
 def after_each_kill(operation, key, tmp_path):

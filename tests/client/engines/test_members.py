@@ -203,6 +203,24 @@ def test_a_grant_during_a_long_write_lasts(key, owned, opened, monkeypatch, long
     assert [each.name for each in owned.members()] == ["ingest", "late"][long_write == "revoke" :]
 
 
+def test_a_stream_of_grants_does_not_starve_a_rotation(key, owned, opened):
+    granting, keys, stop = opened(key), [], threading.Event()
+
+    def grant():
+        while not stop.is_set():
+            keys.append(granting.grant(str(len(keys))))
+
+    (thread := threading.Thread(target=grant)).start()
+    try:
+        eventually(lambda: len(keys) > 10)
+        owned.rotate()
+    finally:
+        stop.set()
+        thread.join()
+    assert len(owned.members()) == len(keys)
+    assert [opened(each).count() for each in keys[-5:]] == [200] * 5
+
+
 def test_revoke_does_not_wait_for_the_leavers_long_write(owned, opened, monkeypatch):
     leaver, build = opened(owned.grant("leaver", write=True)), PagedWriter._build
 

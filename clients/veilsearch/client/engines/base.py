@@ -114,6 +114,10 @@ class Engine(ABC):
             raise NotFound("the collection has been dropped; open or create it again")
         return head
 
+    def head_to_follow(self, meter: Meter) -> TrustedHead:
+        """The head for a small commit, once no long write asks it to wait."""
+        return self.head(meter)
+
     def info(self, *, refresh: bool) -> Info:
         head = self.head(Meter(), refresh=refresh)
         assert head.contents

@@ -19,12 +19,13 @@ from veilsearch.v1.limits import LEASE_BYTES
 def grant(engine: Engine, name: str, *, write: bool, payloads: bool) -> Key:
     slot, meter, lease = engine.slot, Meter(), os.urandom(LEASE_BYTES)
     _check_allowed(engine, "grant access")
-    engine.before_sharing()
+    engine.before_sharing()  # which also brings the newest head
     key = slot.key.new_member(slot.name, write=write)
     assert key.member
     new = Grant(name, write, payloads, key.member, key.exchange)
-    head, give_up = engine.head(meter, refresh=True), time.monotonic() + slot.driver.timeout_s
+    give_up = time.monotonic() + slot.driver.timeout_s
     while time.monotonic() < give_up:
+        head = engine.head_to_follow(meter)
         grants = head.epoch.grants(slot.key)
         if any(each.name == name for each in grants):
             raise AlreadyExists(
@@ -35,7 +36,6 @@ def grant(engine: Engine, name: str, *, write: bool, payloads: bool) -> Key:
         with suppress(HeadChanged):
             transaction.commit(retries=True)
             return key
-        head = engine.head(meter)
     raise contended()
 
 

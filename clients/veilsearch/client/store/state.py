@@ -64,6 +64,7 @@ class State(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         return replace(
             self,
             count=0,
+            departed=0,
             generation=os.urandom(8),
             ids=b"",
             index=b"",

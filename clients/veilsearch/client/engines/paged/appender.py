@@ -35,7 +35,6 @@ T = TypeVar("T")
 MOST_RECORDS, MOST_BYTES = 1024, 1 << 20  # in a small write
 MOST_SHARING = 64  # writes in one commit
 MIN_ATTEMPTS = 8  # a write gets this many, even past the timeout
-PAUSED_POLL_S = 0.01
 
 
 class TooLarge(Exception):
@@ -116,7 +115,7 @@ class Appender:
     def _commit(self, batch: list[_Write]) -> None:
         meter, give_up = Meter(), time.monotonic() + self._engine.slot.driver.timeout_s
         for attempt in count():
-            transaction = self._transaction(self._unpaused(meter), batch, meter)
+            transaction = self._transaction(self._engine.head_to_follow(meter), batch, meter)
             try:
                 if self._draft(transaction, batch, first_attempt=not attempt):
                     transaction.commit(retries=not transaction.draft.rebuilt)
@@ -128,16 +127,6 @@ class Appender:
                 if attempt >= MIN_ATTEMPTS and time.monotonic() > give_up:
                     break
         raise contended()
-
-    def _unpaused(self, meter: Meter) -> TrustedHead:
-        """The head, once a long write that has asked for a pause has committed or has had its time."""
-        head = self._engine.head(meter)
-        if (announced := head.state.announced) and announced.pause_s:
-            until = time.monotonic() + announced.pause_s
-            while time.monotonic() < until and head.state.announced == announced and announced.live:
-                time.sleep(PAUSED_POLL_S)
-                head = self._engine.head(meter, refresh=True)
-        return head
 
     def _transaction(self, head: TrustedHead, batch: list[_Write], meter: Meter) -> Transaction:
         engine, [first, *others] = self._engine, batch

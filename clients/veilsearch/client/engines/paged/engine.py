@@ -24,7 +24,7 @@ from veilsearch.client.errors import InvalidInput, NotFound, VeilsearchError
 from veilsearch.client.metrics import Metric
 from veilsearch.client.store import log as logs
 from veilsearch.client.store.records import Records
-from veilsearch.client.store.slot import HeadChanged, Slot, contended
+from veilsearch.client.store.slot import HeadChanged, Slot, TrustedHead, contended
 from veilsearch.client.store.snapshot import Progress, no_progress
 from veilsearch.client.store.state import State
 from veilsearch.client.store.view import Transaction, View
@@ -37,6 +37,7 @@ T = TypeVar("T")
 # Every client downloads the log and every query ranks it, so it is folded when it passes any of these.
 FOLDED_BYTES, FOLDED_RECORDS, FOLDED_ENTRIES = 512 << 10, 1024, 256
 MIN_ATTEMPTS = 8  # a slow operation gets this many, even past the timeout
+PAUSED_POLL_S = 0.01
 FAILED_FOLD_S = 30.0  # before another is tried
 
 log = logging.getLogger("veilsearch")
@@ -97,6 +98,16 @@ class PagedEngine(Engine):
     def fold(self) -> None:
         """Fold the log into the indexes now, on this thread."""
         self._write_long(_fold, no_progress)
+
+    def head_to_follow(self, meter: Meter) -> TrustedHead:
+        """The head, once a long write that has asked for a pause has committed or has had its time."""
+        head = self.head(meter)
+        if (announced := head.state.announced) and announced.pause_s:
+            until = time.monotonic() + announced.pause_s
+            while time.monotonic() < until and head.state.announced == announced and announced.live:
+                time.sleep(PAUSED_POLL_S)
+                head = self.head(meter, refresh=True)
+        return head
 
     def before_sharing(self) -> None:
         if self.slot.key.writes and self.head(Meter(), refresh=True).state.log.supersedes:
