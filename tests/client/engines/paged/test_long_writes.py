@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from testkit import histories, subjects
 from testkit.waiting import eventually
 from veilsearch.client import Client, Unavailable
-from veilsearch.client.engines.paged import long_write
+from veilsearch.client.engines.paged import announcer, long_write
 from veilsearch.client.engines.paged.long_write import LongWrite
 from veilsearch.client.store import state
 from veilsearch.client.store.slot import Slot
@@ -122,13 +122,13 @@ def test_a_displaced_rebuilder_begins_again_and_loses_nothing(vault, monkeypatch
     added = 100 if successor == "small rebuild" else 1
 
     def take_over():
-        monkeypatch.setattr(long_write, "time", time)
+        monkeypatch.setattr(announcer, "time", time)
         other.upsert(None, ROWS[:added], payloads=[b"other"] + [None] * (added - 1))
         other._engine.settle()
         if successor == "rotate":
             other.rotate()
 
-    monkeypatch.setattr(long_write, "time", skewed)
+    monkeypatch.setattr(announcer, "time", skewed)
     before_commit(monkeypatch, take_over)
     LONG[kind](collection)
     assert collection.count() == 300 + added + len(ROWS) * (kind == "bulk")

@@ -15,8 +15,9 @@ from typing import Any, TypeVar
 from veilsearch.client.engines.base import Engine, Overrides
 from veilsearch.client.engines.changes import Change
 from veilsearch.client.engines.paged import appender
+from veilsearch.client.engines.paged.announcer import Displaced
 from veilsearch.client.engines.paged.appender import Appender, TooLarge
-from veilsearch.client.engines.paged.long_write import Displaced, LongWrite
+from veilsearch.client.engines.paged.long_write import LongWrite
 from veilsearch.client.engines.paged.reader import PagedReader
 from veilsearch.client.engines.paged.writer import PagedWriter, entry_for
 from veilsearch.client.engines.upsert import Upsert

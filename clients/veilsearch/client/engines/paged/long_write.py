@@ -5,10 +5,6 @@ its snapshot stays readable. At the end it carries their entries over, and takes
 commits only on a head with the indexes that it began on, so a wrong clock can waste work but lose no record.
 """
 
-import contextvars
-import os
-import threading
-import time
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -16,29 +12,22 @@ from msgspec.structs import replace
 
 from veilsearch.client.engines.base import Engine
 from veilsearch.client.engines.changes import Change
+from veilsearch.client.engines.paged.announcer import Announcer, Displaced
 from veilsearch.client.engines.paged.reader import PagedReader
 from veilsearch.client.engines.paged.writer import PagedWriter, addresses_of
 from veilsearch.client.errors import VeilsearchError
 from veilsearch.client.store import log as logs
-from veilsearch.client.store import state as states
 from veilsearch.client.store.locations import NO_PAYLOAD, Locations
 from veilsearch.client.store.log import Log
 from veilsearch.client.store.records import Stored
 from veilsearch.client.store.slot import HeadChanged, TrustedHead, contended
 from veilsearch.client.store.snapshot import Progress
-from veilsearch.client.store.state import Announcement, LogRoot, State
+from veilsearch.client.store.state import LogRoot, State
 from veilsearch.client.store.view import Transaction, View
 from veilsearch.client.transport.base import Unanswered
 from veilsearch.client.transport.meter import Meter
-from veilsearch.v1.limits import LEASE_BYTES
-from veilsearch.v1.manifest_pb2 import Manifest
 
-WAITING_POLL_S = 0.05
 FIRST_PAUSE_S, COMMIT_ATTEMPTS = 1.0, 8  # the pause doubles with each
-
-
-class Displaced(Exception):
-    """Another long write has this one's place, so this one has stored nothing and must begin again."""
 
 
 class LongWrite:
@@ -59,21 +48,13 @@ class LongWrite:
         revoking: bytes | None = None,
     ) -> None:
         self._engine, self._slot, self._meter = engine, engine.slot, Meter()
-        self._lease, self._progress, self._change, self._yields = lease, progress, change, yields
-        self._revoking, self._amending = revoking, threading.Lock()
-        self._ended, self._displaced, self._committed = threading.Event(), False, False
+        self._lease, self._progress, self._change, self._revoking = lease, progress, change, revoking
+        self._announcer, self._committed = Announcer(engine, self._meter, lease, yields, revoking), False
         self._located: dict[str, int | None] = {}  # in the new indexes, for the ids of later entries
 
     def __enter__(self) -> "LongWrite":
-        head, token = self._engine.head(self._meter), os.urandom(LEASE_BYTES)
         while True:
-            if (other := head.state.announced) and self._gives_way_to(other):
-                if self._yields:
-                    raise Displaced
-                self._progress("waiting for another long write", 0, 1)
-                time.sleep(WAITING_POLL_S)
-                head = self._engine.head(self._meter, refresh=True)
-                continue
+            head = self._announcer.free_head(self._progress)
             self.transaction = Transaction(
                 self._slot, head, self._engine.metric, self._meter, self._lease, self._report
             )
@@ -82,26 +63,21 @@ class LongWrite:
                 self._change.prepare(self.transaction, self.reader)
             self._began = head.state
             with suppress(HeadChanged):
-                # The ids that the change takes from the counter are reserved with the announcement.
-                self._commit_state(
-                    head, token, next_id=self.transaction.state.next_id, announced=self._announcement()
-                )
+                self._announcer.announce(head, self.transaction.state.next_id)
                 break
-            head = self._engine.head(self._meter)
-        threading.Thread(target=self._renew, name="veilsearch-renew", daemon=True).start()
         with ExitStack() as on_error:
             on_error.push(self)
-            if other:  # it has lost its place for good, and may not be alive to free its own uploads
+            # A write that this one has displaced can never commit, and may not live to free its uploads.
+            if other := self._began.announced:
                 with suppress(VeilsearchError):
                     self._slot.abandon(other.lease)
             on_error.pop_all()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._ended.set()
+        self._announcer.stop_renewing()
         if not self._committed and not isinstance(error, Unanswered):
-            with suppress(VeilsearchError, Displaced):
-                contextvars.Context().run(self._amend, None)  # even if the call was cancelled
+            self._announcer.withdraw()
 
     def commit(self, writer: PagedWriter, touched: set[str]) -> int:
         """Commit the indexes that `writer` has drafted, from a change that took out the `touched` records.
@@ -112,10 +88,14 @@ class LongWrite:
         draft.added += addresses_of(self._change.uploaded if self._change else ())
         added, retired, log = len(draft.added), len(draft.retired), transaction.state.log
         for attempt in range(COMMIT_ATTEMPTS):
-            with self._amending:
-                head = self._engine.head(self._meter)
-                if attempt or head.state.log != self._began.log:
-                    head = self._paused(writer, FIRST_PAUSE_S * 2 ** max(attempt - 1, 0))
+            head = self._engine.head(self._meter)
+            if contested := attempt > 0 or head.state.log != self._began.log:
+                # The slow part of the carrying is done while the others still write.
+                transaction.stage()
+                self._carried(self._engine.head(self._meter, refresh=True), writer)
+            with self._announcer.lock:
+                if contested:
+                    head = self._announcer.ask_for_pause(FIRST_PAUSE_S * 2 ** max(attempt - 1, 0))
                 later, carried, went = self._carried(head, writer)
                 draft.added.truncate(added)
                 del draft.retired[retired:]
@@ -131,19 +111,9 @@ class LongWrite:
                     return len(touched.difference(later.changes)) + went
         raise contended()
 
-    def _paused(self, writer: PagedWriter, pause_s: float) -> TrustedHead:
-        """Do the slow part of the carrying while others still write, then ask them to wait, for the rest."""
-        self._amending.release()  # the announcement must be renewed meanwhile
-        try:
-            self.transaction.stage()
-            self._carried(self._engine.head(self._meter, refresh=True), writer)
-        finally:
-            self._amending.acquire()
-        return self._amended(self._announcement(pause_s))
-
     def _carried(self, head: TrustedHead, writer: PagedWriter) -> tuple[Log, Log, int]:
         """The entries since the snapshot, what they come to over the new indexes, and how many records go."""
-        self._check_ours(head.state)
+        self._check_undisturbed(head.state)
         view = View(self._slot, head, self._engine.metric, self._meter, fresh=True)
         later = view.run(logs.load(view.snapshot, head.state.log, skip=logs.entry_count(self._began.log)))
         changes, records, went = dict[str, Stored | None](later.changes), later.records, 0
@@ -181,61 +151,14 @@ class LongWrite:
         if not draft.rebuilt:
             draft.retire([*later.addresses, *newest.log.lists[len(self._began.log.lists) :]])
 
-    def _announcement(self, pause_s: float = 0.0) -> Announcement:
-        return Announcement(
-            self._lease, time.time() + states.ANNOUNCED_S, self._yields, pause_s, self._slot.key.member
-        )
-
-    def _gives_way_to(self, other: Announcement) -> bool:
-        revoked = self._revoking is not None and other.member == self._revoking
-        return other.live and (self._yields or not other.yields) and not revoked
-
-    def _check_ours(self, state: State) -> None:
-        shape = self.transaction.state.shape
-        if (
-            not state.announced
-            or state.announced.lease != self._lease
-            or state.log.id != self._began.log.id
-            or state.shape not in (self._began.shape, shape)
-        ):
+    def _check_undisturbed(self, newest: State) -> None:
+        """Since the snapshot, others may only have appended entries, with objects of the draft's shape."""
+        self._announcer.check_announced(newest)
+        shapes = self._began.shape, self.transaction.state.shape
+        if newest.log.id != self._began.log.id or newest.shape not in shapes:
             raise Displaced
-
-    def _renew(self) -> None:
-        while not self._ended.wait(states.ANNOUNCED_S / 4):
-            try:
-                with self._amending:
-                    if not self._committed and not self._ended.is_set():
-                        self._amended(self._announcement())
-            except Displaced:
-                self._displaced = True
-                return
-            except VeilsearchError:
-                continue  # the write itself will meet the fault, and report it
 
     def _report(self, stage: str, done: int, total: int) -> None:
-        if self._displaced:
+        if self._announcer.displaced:
             raise Displaced
         self._progress(stage, done, total)
-
-    def _amend(self, announced: Announcement | None) -> None:
-        with self._amending:
-            self._amended(announced)
-
-    def _amended(self, announced: Announcement | None) -> TrustedHead:
-        """Replace this write's announcement, whatever else is being committed, and return the head."""
-        token, give_up = os.urandom(LEASE_BYTES), time.monotonic() + self._slot.driver.timeout_s
-        while time.monotonic() < give_up:
-            head = self._engine.head(self._meter)
-            if not head.state.announced or head.state.announced.lease != self._lease:
-                raise Displaced
-            with suppress(HeadChanged):
-                self._commit_state(head, token, announced=announced)
-                return self._engine.head(self._meter)
-        raise contended()
-
-    def _commit_state(self, head: TrustedHead, token: bytes, **changes: Any) -> None:
-        """Under a lease of its own, since a commit ends the one that it is made under."""
-        assert head.contents
-        manifest = Manifest(write_id=token)
-        head.contents.epoch.seal_state(manifest, replace(head.state, **changes))
-        self._slot.commit(head.version, manifest, self._meter, retries=True)
