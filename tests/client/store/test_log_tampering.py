@@ -9,7 +9,7 @@ import pytest
 
 from veilsearch.client import Client, IntegrityError
 from veilsearch.client.schemes.sketch.calibration import FEWEST_RECORDS
-from veilsearch.client.store import log, spool
+from veilsearch.client.store import log, scratch, spool
 from veilsearch.client.store.metadata_index import MetadataIndex
 from veilsearch.client.transport.folder import FolderTransport
 
@@ -92,7 +92,7 @@ def test_a_damaged_page_that_comes_with_a_head_is_fetched_again(logged, key, tmp
 
 def test_nothing_planted_is_in_the_log_the_index_or_the_spool(key, tmp_path, monkeypatch):
     monkeypatch.setattr(spool, "MEMORY_BYTES", 10_000)
-    value, seen, files, temporary_file = np.float64(1234.56789012345), [], [], spool.TemporaryFile
+    value, seen, files, temporary_file = np.float64(1234.56789012345), [], [], scratch.TemporaryFile
     rows, ids = np.c_[np.arange(1200.0), [value] * 1200], [f"planted-id-{n}" for n in range(1200)]
     metadata = [{"planted-key": f"planted-{n % 3}", "long": "planted " * 40} for n in range(1200)]
 
@@ -108,7 +108,7 @@ def test_nothing_planted_is_in_the_log_the_index_or_the_spool(key, tmp_path, mon
 
         return call
 
-    monkeypatch.setattr(spool, "TemporaryFile", kept_open)
+    monkeypatch.setattr(scratch, "TemporaryFile", kept_open)
     for name in ("read", "write"):
         monkeypatch.setattr(FolderTransport, name, listening(getattr(FolderTransport, name)))
     with Client(tmp_path / "vault", key) as client:
