@@ -58,7 +58,7 @@ def test_one_record_that_keeps_moving_is_one_stray(create, builds):
 @pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["aspe", "fdh"])
 @pytest.mark.parametrize("change", ["delete", "replace", "add"])
-def test_recall_outlasts_many_small_changes(create, scheme, change):
+def test_recall_outlasts_many_small_changes(create, builds, scheme, change):
     collection, rows = create(scheme), dict(enumerate(clustered(2000)))
     collection.upsert(None, np.array(list(rows.values())))
     for start in range(0, 960 if change != "add" else 1920, 120):
@@ -78,3 +78,5 @@ def test_recall_outlasts_many_small_changes(create, scheme, change):
     recall = np.mean([sum(hit.distance <= far for hit in hits) / 10 for hits, far in results])
     print(f"{scheme} after {change}: {recall:.3f}")
     assert recall >= 0.88
+    if scheme == "aspe":  # the recall scatters too much to show this alone
+        assert 2 <= len(builds) <= 6
