@@ -75,9 +75,10 @@ class Spool:
             return
         buckets = _buckets(records.ids)
         filled, sizes = np.unique(buckets, return_counts=True)
-        records = records[buckets.argsort(kind="stable")]
-        pages = encode_pages(self._form, records, sizes.tolist())
-        for bucket, page in zip(filled.tolist(), pages, strict=True):
+        for bucket, rows in zip(
+            filled.tolist(), np.split(buckets.argsort(kind="stable"), sizes.cumsum()[:-1]), strict=True
+        ):
+            [page] = encode_pages(self._form, records[rows], [len(rows)])
             self._file.add(bucket, page)
 
 

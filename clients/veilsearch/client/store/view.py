@@ -26,7 +26,7 @@ from veilsearch.v1.solver_pb2 import Problem
 T = TypeVar("T")
 
 GENERATION_BYTES = 8
-UPLOAD_BYTES = 32 << 20  # a write holds about this much in sealed pages before it uploads them
+UPLOAD_BYTES = 16 << 20  # a write holds about this much in sealed pages before it uploads them
 
 
 class View:

@@ -5,13 +5,14 @@ Records that the model was not trained on stand in for queries, and brute force 
 
 import math
 from collections.abc import Iterator, Sequence
+from mmap import mmap
 from typing import NamedTuple
 
 import faiss
 import numpy as np
 
 from veilsearch.client.metrics import Batch
-from veilsearch.client.schemes.sketch.model import Coded, Floats, Integers, one_thread, train
+from veilsearch.client.schemes.sketch.model import Coded, Codes, Floats, Integers, Model, one_thread, train
 from veilsearch.client.schemes.sketch.ranking import NONE, Ranker, by_cell
 from veilsearch.client.store.records import RecordSource
 
@@ -21,6 +22,7 @@ QUERIES = 500
 NEIGHBOURS = 32  # more than K, because any of those that tie with the K-th will do
 LONGEST_SHORTLIST = 2048
 LEAST_SCANNED = 256
+RECORDS_PER_GROUP = 200_000  # the queries are ranked in one group for each so many records
 SCANNED_PER_FETCHED = 1500  # scanning this many codes costs about as much as fetching one record
 STANDARD_ERRORS = 4  # both the sample and a user's own few hundred queries scatter round the true recall
 
@@ -61,7 +63,9 @@ class Training:
         model = train(metric, source.count, self._queries.shape[1], others, rng)
         self.model = model.knowing(model.code(self._queries).errors)
         self.cells = np.empty(source.count, np.min_scalar_type(len(model.centroids)))
-        self.codes = np.empty((source.count, model.code_bytes), np.uint8)
+        # Mapped, so that the memory goes back to the system when the build ends, and not to the heap.
+        memory = mmap(-1, source.count * model.code_bytes)
+        self.codes = np.frombuffer(memory, np.uint8).reshape(source.count, -1)
         self._largest_first = model.frame.faiss_metric == faiss.METRIC_INNER_PRODUCT
         self._nearest = faiss.ResultHeap(held_out, NEIGHBOURS, self._largest_first)
         self._coded = self._compared = 0
@@ -81,14 +85,7 @@ class Training:
                 self._nearest.add_result(scores, nearest + self._compared + rows.start)
         self._compared += len(objects)
 
-    def ranker(self) -> Ranker:
-        """With every code. Fill it on the thread that coded them, whose heap has room to spare by then."""
-        ranker = Ranker(self.model)
-        for cell, rows in by_cell(self.cells).items():
-            ranker.fill(cell, rows, self.codes[rows])
-        return ranker
-
-    def plans(self, ranker: Ranker) -> list[Plan]:
+    def plans(self) -> list[Plan]:
         """From the cheapest, each with a higher recall than the last. It uses one core."""
         heap = self._nearest
         heap.finalize()
@@ -96,7 +93,7 @@ class Training:
             self._rows[:, None] == heap.I, np.inf, -heap.D if self._largest_first else heap.D
         )
         true = np.where(distances <= np.sort(distances, axis=1)[:, K - 1 : K], heap.I, NONE)
-        return _plans(ranker, self.cells, self._rows, self.model.points(self._queries), true)
+        return _plans(self.model, self.cells, self.codes, self._rows, self.model.points(self._queries), true)
 
 
 def _drawn(source: RecordSource, seed: int, start: int, stop: int) -> Iterator[tuple[Integers, Batch]]:
@@ -109,20 +106,22 @@ def _drawn(source: RecordSource, seed: int, start: int, stop: int) -> Iterator[t
             return
 
 
-def _plans(ranker: Ranker, cells: Integers, queries: Integers, points: Floats, true: Integers) -> list[Plan]:
+def _plans(
+    model: Model, cells: Integers, codes: Codes, queries: Integers, points: Floats, true: Integers
+) -> list[Plan]:
     """`true` has each query's K nearest other rows and those that tie with the last, among NONEs."""
     count, each = len(cells), np.arange(len(queries))[:, None]
-    sizes = np.bincount(cells, minlength=len(ranker.model.centroids))
+    sizes = np.bincount(cells, minlength=len(model.centroids))
     tied = (true != NONE).sum(axis=1) >= NEIGHBOURS - 1  # among many copies, of which any are as good
 
     # How many codes each query has scanned when it comes to each cell.
-    order = ranker.probes(points, np.ones_like(sizes), len(sizes)).cells
-    before = np.empty_like(order)
+    order = Ranker(model).probes(points, np.ones_like(sizes), len(sizes)).cells
+    before = np.empty(order.shape, np.int32)
     before[each, order] = sizes[order].cumsum(axis=1) - sizes[order]
     widest = int(np.quantile(before[each, cells[true]][true != NONE], 0.9995)) + LEAST_SCANNED
 
     # One wide scan is enough: a narrower one would rank alike those of its candidates that it came to.
-    ranked = ranker.rank(points, ranker.probes(points, sizes, widest), min(LONGEST_SHORTLIST, count))
+    ranked = np.concatenate(list(_rankings(model, by_cell(cells), codes, points, sizes, widest)))
     reached_at = np.where((ranked == NONE) | (ranked == queries[:, None]), count, before[each, cells[ranked]])
     is_true = np.array([np.isin(*pair) for pair in zip(ranked, true, strict=True)])
     shortlists, plans = _steps(K, ranked.shape[1], 1.1), []
@@ -130,7 +129,9 @@ def _plans(ranker: Ranker, cells: Integers, queries: Integers, points: Floats, t
         reached = reached_at < min(scanned, count)
         query, column = np.nonzero(reached & is_true)
         found = np.zeros((len(queries), len(shortlists)))
-        np.add.at(found, (query, shortlists.searchsorted(reached.cumsum(axis=1)[query, column])), 1)
+        np.add.at(
+            found, (query, shortlists.searchsorted(reached.cumsum(axis=1, dtype=np.int16)[query, column])), 1
+        )
         recalls = np.where(tied[:, None], 1, found.cumsum(axis=1).clip(max=K) / K)
         margin = STANDARD_ERRORS * recalls.std(axis=0) / math.sqrt(len(queries)) + 1 / (K * len(queries))
         sure = (recalls.mean(axis=0) - margin).tolist()
@@ -141,6 +142,17 @@ def _plans(ranker: Ranker, cells: Integers, queries: Integers, points: Floats, t
         if not best or plan.recall > best[-1].recall:
             best.append(plan)
     return best
+
+
+def _rankings(
+    model: Model, rows_of: dict[int, Integers], codes: Codes, points: Floats, sizes: Integers, scanned: int
+) -> Iterator[Integers]:
+    """Rank for a few queries at a time, so that only the cells which they probe are held a second time."""
+    for group in np.array_split(points, min(-(-len(codes) // RECORDS_PER_GROUP), len(points))):
+        probes = (ranker := Ranker(model)).probes(group, sizes, scanned)
+        for cell in rows_of.keys() & probes.cells.ravel().tolist():
+            ranker.fill(cell, rows_of[cell], codes[rows_of[cell]])
+        yield ranker.rank(group, probes, min(LONGEST_SHORTLIST, len(codes))).astype(np.int32)
 
 
 def _steps(first: int, last: int, ratio: float) -> Integers:

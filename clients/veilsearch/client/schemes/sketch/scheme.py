@@ -88,7 +88,7 @@ class Sketch(Brute):
                 compared = worker.submit(partial(training.compare, part.objects))
                 yield from writer.write_records(part, training.code(part.objects).cells, source.count)
                 compared.result()
-            plans = worker.submit(partial(training.plans, training.ranker()))
+            plans = worker.submit(training.plans)
             yield from draft.flush(idle=True)
         places = yield from writer.write_blocks(training.cells, training.codes)
         model_page = draft.put(Kind.INDEX, encode_model_page(training.model, plans.result()))
