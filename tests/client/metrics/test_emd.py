@@ -159,13 +159,13 @@ def test_lsh_reads_its_own_cells_for_a_narrow_radius_and_everything_for_a_wide_o
 
 
 @always_folded
-def test_lsh_is_planned_again_when_small_deletes_have_halved_the_collection(client, monkeypatch):
+def test_lsh_is_planned_again_when_small_deletes_have_taken_a_quarter(client, monkeypatch):
     sizes, plan = [], lsh.plan
     monkeypatch.setattr(lsh, "plan", lambda *given: sizes.append(len(given[0])) or plan(*given))
     stored, _ = filled(client, signatures(40), "emd-lsh", tables=8)
     for start in range(0, 24, 4):
         stored.delete(list(map(str, range(start, start + 4))))
-    assert sizes == [40, 16]
+    assert sizes == [40, 28, 20]
 
 
 @pytest.mark.parametrize("copies", [1, 2, 30])
