@@ -26,6 +26,7 @@ TINY = {
     "proxy_accuracy.py": ("--cases 1 --report-only", r"1 \| 1 \| 2 \| 16 \| 20,000"),
     "resources.py": ("--payload-mib 1", "5 GiB a payload"),
     "storage.py": ("--records 300 --queries 3 --payloads 5 --large-mb 1 --report-only", "read it"),
+    "streaming.py": ("--records 600", "rotate"),
 }
 PEERS = " --peers PEERS --postgres POSTGRES"  # which are installed apart
 ON_BACKENDS = ("concurrency.py", "resources.py", "storage.py")
