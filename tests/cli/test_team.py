@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from veilsearch.cli.main import app
 from veilsearch.client import AlreadyExists, InvalidInput, Key, PermissionDenied
-from veilsearch.client.support import disk
+from veilsearch.v1 import disk
 
 
 def run(command):

@@ -10,7 +10,7 @@ import typer
 from veilsearch.cli.options import PASSPHRASE_VARIABLE, ClientFlags, Name, load_key
 from veilsearch.cli.terminal import printable
 from veilsearch.client.errors import InvalidInput
-from veilsearch.client.support import disk
+from veilsearch.v1 import disk
 
 if TYPE_CHECKING:
     from veilsearch.client import Key

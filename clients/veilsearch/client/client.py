@@ -32,18 +32,18 @@ from veilsearch.client.metrics import Metric
 from veilsearch.client.options import SchemeOptions
 from veilsearch.client.results import Verified
 from veilsearch.client.schemes import DEFAULT_SCHEME, scheme_class
-from veilsearch.client.store import manifests
 from veilsearch.client.store.cache import Cache
+from veilsearch.client.store.heads import Contents, HeadChanged, TrustedHead
+from veilsearch.client.store.listing import Listing
 from veilsearch.client.store.manifests import Epoch
-from veilsearch.client.store.slot import Contents, HeadChanged, Slot, TrustedHead
+from veilsearch.client.store.slot import Slot
 from veilsearch.client.store.snapshot import Progress, no_progress
 from veilsearch.client.store.state import State
-from veilsearch.client.store.versions import Versions, check_not_older
+from veilsearch.client.store.versions import Versions
 from veilsearch.client.transport.base import Transport
 from veilsearch.client.transport.driver import Driver
 from veilsearch.client.transport.meter import Meter
-from veilsearch.v1.chain import LISTING_CONTEXT, NO_VERSION, Version, label_of
-from veilsearch.v1.index_pb2 import ListRequest
+from veilsearch.v1.chain import label_of
 from veilsearch.v1.text import redacted
 
 log = logging.getLogger("veilsearch")
@@ -280,53 +280,22 @@ class Client:
         if refusals:
             raise IntegrityError(". ".join(refusals))
 
-    def _heads(self) -> tuple[dict[bytes, tuple[str | None, Version]], set[bytes]]:
-        """The name (None once dropped) and version in each of the owner's slots, and the damaged slots."""
-        key, heads = self._key, {}
-        replies = self._driver.list_heads(
-            lambda challenge: ListRequest(owner=key.owner, signature=key.sign(LISTING_CONTEXT + challenge))
-        )
-        damaged = {reply.damaged for reply in replies if reply.damaged}
-        for signed in (reply.signed for reply in replies if not reply.damaged):
-            manifest, version = manifests.verify(signed, key.owner)
-            epoch = None if manifest.dropped else Epoch.of(key, manifest.collection_id, manifest.epoch)
-            with suppress(Damaged):
-                state = epoch.open_state(manifest) if epoch else None
-                name = state.name if state and not state.copying else None
-                if name is None or key.slot(name) == manifest.slot:
-                    heads[manifest.slot] = name, version
-                    continue
-            damaged.add(manifest.slot)  # by a writer
-        return heads, damaged
-
     def _listing(self) -> tuple[list[str], list[str]]:
         """The names of the sound collections and of the damaged ones."""
-        if name := self._key.reader_of:
-            try:
-                return [name] if self._slot(name).refresh(Meter()).contents else [], []
-            except Damaged:
-                return [], [name]
-        known = {slot: self._versions.recall(slot).version for slot in self._versions.slots()}
-        heads, damaged = self._heads()
-        for slot in known.keys() - damaged:
-            if (version := heads.get(slot, (None, NO_VERSION))[1]) != known[slot]:
-                check_not_older(self._versions.name(slot), version, known[slot])
-        return (
-            sorted(name for name, _ in heads.values() if name),
-            sorted(self._versions.name(slot) or label_of(slot) for slot in damaged),
-        )
+        if not (name := self._key.reader_of):
+            return Listing(self._key, self._driver, self._versions).checked_names()
+        try:
+            return [name] if self._slot(name).refresh(Meter()).contents else [], []
+        except Damaged:
+            return [], [name]
 
     def _accept_absences(self) -> list[str]:
         """Stop expecting the collections that the server lacks, and return the names of those that it has."""
-        heads, damaged = self._heads()
-        names = {slot: name for slot, (name, _) in heads.items() if name}
-        for slot in self._versions.slots() - names.keys() - damaged:
-            if slot not in heads or heads[slot][1] != self._versions.recall(slot).version:
-                self._versions.leave(slot)
+        (listing := Listing(self._key, self._driver, self._versions)).accept_absences()
         for known in list(self._slots.values()):
-            if known.address not in names:
+            if known.address not in listing.names:
                 known.forget()
-        return sorted(names.values())
+        return sorted(listing.names.values())
 
     def _open(
         self, slot: Slot, epoch: Epoch, state: State, metric: str | Metric | None, extractor: Extractor | None

@@ -14,10 +14,10 @@ from google.protobuf.message import DecodeError
 
 from veilsearch.services.errors import BadRequest, CannotStore, Damaged, Refusal
 from veilsearch.services.storage.base import Part, Piece, Storage, Vanished
-from veilsearch.services.storage.folders import sync_folder
 from veilsearch.services.storage.ledger import require_format
 from veilsearch.v1 import chain
 from veilsearch.v1.chain import label_of
+from veilsearch.v1.disk import sync_folder
 from veilsearch.v1.limits import MAX_MESSAGE_BYTES, OWNER_BYTES
 from veilsearch.v1.manifest_pb2 import Manifest, SignedManifest
 

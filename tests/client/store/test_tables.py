@@ -11,8 +11,8 @@ import pytest
 from veilsearch.client import Client, IntegrityError, InvalidInput
 from veilsearch.client.metrics import Layout
 from veilsearch.client.metrics.forms import boxed
+from veilsearch.client.store.heads import HeadChanged
 from veilsearch.client.store.records import Records
-from veilsearch.client.store.slot import HeadChanged
 from veilsearch.client.store.snapshot import no_progress
 from veilsearch.client.store.steps import look_up, together
 from veilsearch.client.store.table import NewRow, RowTable, TableRoot

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from veilsearch.client.crypto import sealing
 from veilsearch.client.errors import AlreadyExists, InvalidInput, NotFound, PermissionDenied
-from veilsearch.client.support import disk
+from veilsearch.v1 import disk
 from veilsearch.v1.limits import OWNER_BYTES
 
 FILE_FORMAT = 1

@@ -23,9 +23,10 @@ from veilsearch.client.inputs.filters import Filter
 from veilsearch.client.metrics import Metric
 from veilsearch.client.results import Cost, Hit, Info, Record, Result, Verified
 from veilsearch.client.schemes import scheme_class
+from veilsearch.client.store.heads import HeadChanged, TrustedHead
 from veilsearch.client.store.payload_file import PayloadFile
 from veilsearch.client.store.records import Records
-from veilsearch.client.store.slot import HeadChanged, Slot, TrustedHead
+from veilsearch.client.store.slot import Slot
 from veilsearch.client.store.snapshot import Progress
 from veilsearch.client.store.spool import Spool
 from veilsearch.client.store.view import View

@@ -12,9 +12,9 @@ from veilsearch.client.engines.reader import Reader
 from veilsearch.client.engines.upsert import Upsert
 from veilsearch.client.errors import IntegrityError, Unavailable
 from veilsearch.client.results import Verified
+from veilsearch.client.store.heads import HeadChanged
 from veilsearch.client.store.payload_file import StoredPayload
 from veilsearch.client.store.records import Records
-from veilsearch.client.store.slot import HeadChanged
 from veilsearch.client.store.snapshot import Progress
 from veilsearch.client.store.view import Transaction
 from veilsearch.client.transport.meter import Meter

@@ -8,8 +8,8 @@ from veilsearch.client.crypto.keys import Key
 from veilsearch.client.engines.base import Capability, Engine
 from veilsearch.client.errors import AlreadyExists, NotFound
 from veilsearch.client.results import Member
+from veilsearch.client.store.heads import HeadChanged, contended
 from veilsearch.client.store.rosters import Grant
-from veilsearch.client.store.slot import HeadChanged, contended
 from veilsearch.client.store.snapshot import Progress, no_progress
 from veilsearch.client.store.view import Transaction
 from veilsearch.client.transport.meter import Meter

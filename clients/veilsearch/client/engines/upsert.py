@@ -19,9 +19,9 @@ from veilsearch.client.inputs.limits import MAX_ID_BYTES
 from veilsearch.client.metrics import infer_layout
 from veilsearch.client.metrics.forms import boxed
 from veilsearch.client.store import payloads as blobs
+from veilsearch.client.store.heads import HeadChanged
 from veilsearch.client.store.payloads import PayloadSource
 from veilsearch.client.store.records import Records
-from veilsearch.client.store.slot import HeadChanged
 from veilsearch.client.store.spool import BUCKETS, Spool
 from veilsearch.client.store.view import Transaction
 

@@ -9,6 +9,7 @@ import os
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from uuid import uuid4
@@ -20,11 +21,12 @@ from veilsearch.client.crypto.keys import Key
 from veilsearch.client.crypto.sealing import Kind, PageCipher
 from veilsearch.client.errors import IntegrityError, Unavailable
 from veilsearch.client.store.rosters import Roster
-from veilsearch.client.support import disk
-from veilsearch.v1 import chain
+from veilsearch.v1 import chain, disk
 from veilsearch.v1.chain import NO_VERSION, Version
 from veilsearch.v1.limits import HISTORY_LINKS
 from veilsearch.v1.manifest_pb2 import Manifest
+
+LOCK_TIMEOUT_S = 60
 
 
 class History(msgspec.Struct, frozen=True):
@@ -183,8 +185,12 @@ class Versions:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        with self._errors(), disk.locked(self._lock):
-            yield
+        with self._errors():
+            disk.make_folder(self._folder)
+            with disk.locked(
+                self._lock, LOCK_TIMEOUT_S, partial(TimeoutError, 0, "another program keeps it locked")
+            ):
+                yield
 
     @contextmanager
     def _errors(self) -> Iterator[None]:

@@ -12,9 +12,10 @@ from veilsearch.client.errors import IntegrityError
 from veilsearch.client.metrics import Metric
 from veilsearch.client.store.cache import Cache
 from veilsearch.client.store.downloads import Downloads, Pages
+from veilsearch.client.store.heads import HeadChanged, TrustedHead
 from veilsearch.client.store.manifests import Epoch
 from veilsearch.client.store.rosters import Grant
-from veilsearch.client.store.slot import HeadChanged, Slot, TrustedHead
+from veilsearch.client.store.slot import Slot
 from veilsearch.client.store.snapshot import Draft, Progress, Snapshot
 from veilsearch.client.store.steps import SOLVE, Fetch, Fetched, Steps
 from veilsearch.client.transport.meter import Meter

@@ -1,1 +1,1 @@
-"""What has nothing to do with search: durable files, optional libraries and the wording of messages."""
+"""What has nothing to do with search: optional libraries, and the wording of messages."""

@@ -23,9 +23,10 @@ from urllib.parse import quote
 from weakref import WeakSet, WeakValueDictionary
 
 from veilsearch.services.storage.base import Unreachable
-from veilsearch.services.storage.folders import BUSY_TIMEOUT_S, Locked, locked, stat_if_present, sync_folder
+from veilsearch.services.storage.folders import BUSY_TIMEOUT_S, Locked, locked, stat_if_present
 from veilsearch.services.storage.ledger import require_format
 from veilsearch.services.storage.process import process
+from veilsearch.v1.disk import sync_folder
 
 FILE_NAME = "index.sqlite"
 LOCK_NAME = "lock"

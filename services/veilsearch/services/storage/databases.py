@@ -17,6 +17,7 @@ from veilsearch.services.storage.connections import FILE_NAME, DatabaseFile, Sql
 from veilsearch.services.storage.dumps import TAKEN
 from veilsearch.services.storage.ledger import NO_COLLECTION, head
 from veilsearch.v1.chain import FORMAT, label_of
+from veilsearch.v1.disk import sync_folder
 from veilsearch.v1.limits import OWNER_BYTES
 
 # ledger.py says what the tables mean.
@@ -107,14 +108,14 @@ class Databases:
                 (new := Path(scratch, "new")).joinpath("blobs").mkdir(parents=True)
                 with closing(SqliteConnection(new / FILE_NAME, "rwc")) as db:
                     db.executescript(SCHEMA)
-                folders.sync_folder(new)
+                sync_folder(new)
                 try:
                     new.rename(folder)
                 except OSError:
                     if not folder.exists():
                         raise
             for changed in {self._root, *(made.parent for made in new_folders)}:
-                folders.sync_folder(changed)
+                sync_folder(changed)
 
     @contextmanager
     def connect(self, slot: bytes) -> Iterator[SqliteConnection]:
@@ -175,7 +176,7 @@ class Databases:
             with os.scandir(source / "blobs") as new_blobs:
                 for blob in new_blobs:  # one that both versions list has the same bytes in both
                     Path(blob).replace(blobs / blob.name)
-            folders.sync_folder(blobs)
+            sync_folder(blobs)
             self._emptied_scratch(slot)
             file.replace_with(source / FILE_NAME)
 

@@ -15,8 +15,9 @@ from veilsearch.services.storage.backend import Backend
 from veilsearch.services.storage.base import BlobWriter, Commit, Piece, Retention, Usage
 from veilsearch.services.storage.connections import SqliteConnection
 from veilsearch.services.storage.databases import Databases, empty_log, storage_errors
-from veilsearch.services.storage.folders import Locked, locked, remove_folder, stat_if_present, sync_folder
+from veilsearch.services.storage.folders import Locked, locked, remove_folder, stat_if_present
 from veilsearch.v1.chain import address_of
+from veilsearch.v1.disk import sync_folder
 
 SMALL_PAGE_BYTES = 256 << 10  # larger ones are read one at a time, which bounds the memory that a read holds
 SMALL_PAGES = f"address, CASE WHEN length(body) <= {SMALL_PAGE_BYTES} THEN body END"

@@ -18,7 +18,8 @@ from msgspec.structs import replace
 from veilsearch.client.engines.oblivious import shutdown
 from veilsearch.client.engines.oblivious.layout import Root
 from veilsearch.client.errors import NotFound, Unavailable, VeilsearchError
-from veilsearch.client.store.slot import Contents, HeadChanged, Slot, TrustedHead
+from veilsearch.client.store.heads import Contents, HeadChanged, TrustedHead
+from veilsearch.client.store.slot import Slot
 from veilsearch.client.store.state import State
 from veilsearch.client.transport.meter import Meter
 from veilsearch.v1.chain import version_of

@@ -21,7 +21,8 @@ from veilsearch.client.engines.oblivious.layout import Blocks, Root
 from veilsearch.client.engines.oblivious.oram import Access, Edit, Oram
 from veilsearch.client.engines.oblivious.tree import Integers
 from veilsearch.client.errors import IntegrityError, Unavailable, VeilsearchError
-from veilsearch.client.store.slot import HeadChanged, Slot, TrustedHead
+from veilsearch.client.store.heads import HeadChanged, TrustedHead
+from veilsearch.client.store.slot import Slot
 from veilsearch.client.store.snapshot import Draft, Progress, no_progress
 from veilsearch.client.store.state import State
 from veilsearch.client.store.view import Transaction, View

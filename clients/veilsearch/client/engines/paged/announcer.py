@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from veilsearch.client.engines.base import Engine
 from veilsearch.client.errors import VeilsearchError
 from veilsearch.client.store import state as states
-from veilsearch.client.store.slot import HeadChanged, TrustedHead, contended
+from veilsearch.client.store.heads import HeadChanged, TrustedHead, contended
 from veilsearch.client.store.snapshot import Progress
 from veilsearch.client.store.state import Announcement, State
 from veilsearch.client.transport.meter import Meter

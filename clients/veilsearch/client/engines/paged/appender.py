@@ -22,9 +22,9 @@ from veilsearch.client.engines.paged.writer import PagedWriter, addresses_of, en
 from veilsearch.client.errors import InvalidInput, NotFound, Unavailable, VeilsearchError
 from veilsearch.client.store import log as logs
 from veilsearch.client.store.downloads import Pages
+from veilsearch.client.store.heads import HeadChanged, TrustedHead, contended
 from veilsearch.client.store.log import Log
 from veilsearch.client.store.records import Records
-from veilsearch.client.store.slot import HeadChanged, TrustedHead, contended
 from veilsearch.client.store.snapshot import Progress
 from veilsearch.client.store.view import Transaction
 from veilsearch.client.transport.driver import cancellation

@@ -24,8 +24,9 @@ from veilsearch.client.engines.upsert import Upsert
 from veilsearch.client.errors import InvalidInput, NotFound, VeilsearchError
 from veilsearch.client.metrics import Metric
 from veilsearch.client.store import log as logs
+from veilsearch.client.store.heads import HeadChanged, TrustedHead, contended
 from veilsearch.client.store.records import Records
-from veilsearch.client.store.slot import HeadChanged, Slot, TrustedHead, contended
+from veilsearch.client.store.slot import Slot
 from veilsearch.client.store.snapshot import Progress, no_progress
 from veilsearch.client.store.state import State
 from veilsearch.client.store.view import Transaction, View

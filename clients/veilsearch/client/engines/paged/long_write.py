@@ -17,10 +17,10 @@ from veilsearch.client.engines.paged.reader import PagedReader
 from veilsearch.client.engines.paged.writer import PagedWriter, addresses_of
 from veilsearch.client.errors import VeilsearchError
 from veilsearch.client.store import log as logs
+from veilsearch.client.store.heads import HeadChanged, TrustedHead, contended
 from veilsearch.client.store.locations import NO_PAYLOAD, Locations
 from veilsearch.client.store.log import Log
 from veilsearch.client.store.records import Stored
-from veilsearch.client.store.slot import HeadChanged, TrustedHead, contended
 from veilsearch.client.store.snapshot import Progress
 from veilsearch.client.store.state import LogRoot, State
 from veilsearch.client.store.view import Transaction, View

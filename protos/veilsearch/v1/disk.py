@@ -1,7 +1,8 @@
-"""Small files that must be whole, and on the disk, once they are written."""
+"""Locking and syncing files on any operating system, for the client and the services alike."""
 
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import mkstemp
@@ -9,7 +10,7 @@ from tempfile import mkstemp
 from filelock import lock_descriptor, unlock_descriptor
 
 SECTOR_BYTES = 512
-LOCK_POLL_S = 0.0005
+LOCK_POLL_S = 0.001
 
 
 def create(path: Path, content: bytes) -> None:
@@ -17,7 +18,7 @@ def create(path: Path, content: bytes) -> None:
     _fill(
         os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), 0o600), path, content
     )
-    _sync_names(path.parent)
+    sync_folder(path.parent)
 
 
 def replace(path: Path, content: bytes) -> None:
@@ -25,7 +26,7 @@ def replace(path: Path, content: bytes) -> None:
     descriptor, scratch = mkstemp(dir=path.parent, prefix=".")
     _fill(descriptor, Path(scratch), content)
     Path(scratch).replace(path)
-    _sync_names(path.parent)
+    sync_folder(path.parent)
 
 
 def update(path: Path, content: bytes) -> None:
@@ -44,12 +45,20 @@ def update(path: Path, content: bytes) -> None:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Keep out every other thread and process that asks for this file."""
-    make_folder(path.parent)
+def locked(path: Path, timeout_s: float, busy: Callable[[], Exception]) -> Iterator[None]:
+    """Keep out every other thread and process that asks for this file, or raise `busy()` after the timeout.
+
+    The lock is flock's, or LockFileEx's on Windows. Unlike SQLite's POSIX locks, it belongs to one
+    descriptor, and so survives the closing of any other.
+    """
+    give_up = time.monotonic() + timeout_s
+    # For reading, so that it serves even if an administrator's command made the file.
     descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)
     try:
-        lock_descriptor(descriptor, poll_interval=LOCK_POLL_S)
+        while not lock_descriptor(descriptor, blocking=False):
+            if time.monotonic() >= give_up:
+                raise busy()
+            time.sleep(LOCK_POLL_S)
         try:
             yield
         finally:
@@ -62,7 +71,7 @@ def make_folder(folder: Path) -> None:
     if not folder.is_dir():
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
-        _sync_names(folder.parent)
+        sync_folder(folder.parent)
 
 
 def _fill(descriptor: int, path: Path, content: bytes) -> None:
@@ -76,7 +85,7 @@ def _fill(descriptor: int, path: Path, content: bytes) -> None:
         raise
 
 
-def _sync_names(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     if os.name == "nt":  # Windows cannot open a folder, and journals its names
         return
     descriptor = os.open(folder, os.O_RDONLY)
