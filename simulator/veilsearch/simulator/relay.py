@@ -235,7 +235,8 @@ async def serve() -> None:
     listeners = [socket.socket(fileno=fd) for fd in listener_fds]
     while True:
         serial, name, arguments = await asyncio.to_thread(commands.get)
-        await asyncio.sleep(0)  # take in the connections that were made before the command
+        for _ in range(3):  # asyncio takes as many turns to set up a connection made before the command
+            await asyncio.sleep(0)
         result = getattr(relay, name)(**arguments)
         # Accept only after the first command, which shapes the link.
         while listeners:

@@ -127,6 +127,7 @@ def test_a_commit_that_nginx_resets_is_repeated_or_in_doubt(nginx, through, key,
 
         def with_replies_held(requests):
             *parts, commit = requests
+            yield WriteRequest(slot=commit.slot)  # the call begins with its first request
             [watch], sender, replied = transport._index._watches, threading.get_ident(), threading.Event()
             progress = watch.progress
 
