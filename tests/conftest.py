@@ -20,7 +20,14 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="run the slow trials as well")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
+    """A test on PostgreSQL and S3 is slow, since they take a quarter of a minute to start."""
+    for item in items:
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        named = {*item.fixturenames, *(value for value in parameters if isinstance(value, str))}
+        if named & {"running_backends", "scaled"}:
+            item.add_marker(pytest.mark.slow)
     if not config.getoption("slow"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]

@@ -210,6 +210,7 @@ def test_opening_a_client_does_not_import_scipy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 
+@pytest.mark.slow
 def test_demo():
     output = subprocess.check_output([VEILSEARCH, "demo", "--records", "2000"], text=True)
     assert "equal those of a scan" in output

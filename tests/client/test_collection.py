@@ -169,6 +169,7 @@ def test_a_payload_that_cannot_be_read_changes_nothing(points, tmp_path):
         points.open_payload("p0")
 
 
+@pytest.mark.slow
 def test_replies_and_writes_far_over_4_mb_work(client):
     rows = np.random.default_rng(0).normal(size=(100, 65_536))
     collection = client.create_collection("wide", "l2")

@@ -86,6 +86,7 @@ def test_one_change_writes_few_pages(key, tmp_path, count, log_mode):
 
 @pytest.mark.parametrize("history", ["churn", "growth", "sorted growth"])
 @folded_and_logged
+@pytest.mark.slow
 def test_edits_leave_queries_at_most_twice_as_costly_as_a_fresh_build(key, tmp_path, history):
     rows, queries = clustered(9000, 1), clustered(60, 2)
     with Client(tmp_path / "vault", key) as client:
@@ -105,6 +106,7 @@ def test_edits_leave_queries_at_most_twice_as_costly_as_a_fresh_build(key, tmp_p
 
 
 @folded_and_logged
+@pytest.mark.slow
 def test_retired_pages_and_blobs_go_after_the_grace_period(key, tmp_path):
     with Services(tmp_path / "server", grace_s=1) as services, Client(services.location, key) as client:
         collection = client.create_collection("c", "l1")

@@ -75,6 +75,7 @@ def test_python_snippets(name, inputs, services, client, key):
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if plain_shell(name) and name not in SERVING_PAGES])
+@pytest.mark.slow
 def test_shell_examples(name, inputs, tmp_path):
     settings = {}
     if name != "cli.md":  # which shows this setup for the other pages

@@ -42,6 +42,18 @@ async def test_a_loser_that_never_retries_gives_up_its_turn(monkeypatch):
     await late
 
 
+async def test_a_loser_that_gives_up_holds_nobody_back(monkeypatch):
+    monkeypatch.setattr(turns, "KEPT_S", 3600)
+    await (turn := turns.Turns().at(b"slot")).take(b"loser")
+    turn.keep_for(b"loser")
+    waiting = asyncio.create_task(turn.take(b"next"))
+    turn.give_up(b"stranger")
+    await asyncio.sleep(0)
+    assert not waiting.done()
+    turn.give_up(b"loser")
+    await waiting
+
+
 def test_a_writer_on_a_long_link_wins_beside_quick_ones(services, client, key, tmp_path):
     collection, stop = client.create_collection("c", "l1"), threading.Event()
     collection.upsert(None, [[n] for n in range(2000)])

@@ -430,7 +430,7 @@ class WriteRequest(_message.Message):
     other such commits back for a moment, so that quick writers cannot starve a slow one.
     """
     abandon: _builtins.bool
-    """Erase what was uploaded under the lease, unless it has been committed."""
+    """Erase what was uploaded under the lease, unless it has been committed, and end any turn kept for it."""
     @_builtins.property
     def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property

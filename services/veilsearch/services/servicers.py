@@ -82,6 +82,8 @@ class IndexServicer(IndexServiceServicer):
                     turn.keep_for(request.lease)
                 elif turn:
                     turn.release()
+            if request.abandon:
+                self._turns.at(request.slot).give_up(request.lease)
             yield WriteReply(head=work.result())
 
     async def List(

@@ -25,6 +25,12 @@ class Turn:
     def keep_for(self, lease: bytes) -> None:
         self._kept[lease] = asyncio.get_running_loop().call_later(KEPT_S, self.release)
 
+    def give_up(self, lease: bytes) -> None:
+        """The loser will not retry after all."""
+        if timer := self._kept.get(lease):
+            timer.cancel()
+            self.release()
+
     def release(self) -> None:
         self._kept.clear()
         self._lock.release()

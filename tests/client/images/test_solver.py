@@ -156,6 +156,7 @@ def workers_of(services):
 
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="it finds the workers through /proc")
+@pytest.mark.slow
 def test_workers_start_late_are_ended_when_stalled_and_are_never_orphaned(tmp_path, key):
     small = [TransportDisguise(transport(np.random.default_rng(0), 3, 3))]
     with (

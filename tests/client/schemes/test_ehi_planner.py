@@ -156,6 +156,7 @@ def test_prices_follow_a_link_that_changes():
     assert observed(short + long).prices().round_s == pytest.approx(0.6, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_real_client_learns_that_its_link_is_long(client, proxy, key, tmp_path):
     queries, records = np.split(clustered(np.random.default_rng(8), 3020), [20])
     stored(client, records)

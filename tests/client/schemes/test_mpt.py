@@ -58,6 +58,7 @@ def stored(collection):
     ids=str,
 )
 @folded_and_logged
+@pytest.mark.slow
 def test_variants_stay_exact_and_keep_their_gap_under_churn(client, metric, options):
     rng, objects = np.random.default_rng(0), {}
     collection = client.create_collection("c", metric, "mpt", **options)
@@ -183,6 +184,7 @@ def test_a_cell_that_is_missing_moved_or_altered_is_an_error(tmp_path, key, chea
 
 @needs_data
 @pytest.mark.parametrize(("name", "most_bytes"), [("yeast", 25_000), ("mush", 20_000), ("shuttle", 20_000)])
+@pytest.mark.slow
 def test_two_rounds_and_few_bytes_on_the_wire(proxy, key, name, most_bytes):
     metric, objects = real(name)
     objects = objects[np.random.default_rng(0).permutation(len(objects))]

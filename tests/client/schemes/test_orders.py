@@ -126,6 +126,7 @@ def too_alike(name, orders, classes):
     ("scheme", "streamed"),
     [*((scheme, False) for scheme in COUNTS), *((scheme, True) for scheme in STREAMING)],
 )
+@pytest.mark.slow
 def test_neighbours_in_the_trace_are_no_more_alike_than_chance(
     tmp_path, key, trace, monkeypatch, scheme, streamed
 ):

@@ -110,7 +110,14 @@ class Model:
 
 @pytest.mark.parametrize(
     ("scheme", "case"),
-    [(scheme, case) for scheme in VECTOR_SCHEMES for case in OBJECTS if takes(scheme, case[0])],
+    [
+        pytest.param(
+            scheme, case, marks=() if scheme == "ehi" or case == ("l2", "integers") else pytest.mark.slow
+        )
+        for scheme in VECTOR_SCHEMES
+        for case in OBJECTS
+        if takes(scheme, case[0])
+    ],
     ids=lambda value: value if isinstance(value, str) else "-".join(value),
 )
 @folded_and_logged
@@ -128,6 +135,7 @@ def test_hits_equal_brute_force_under_churn(client, scheme, case):
     "options", [{}, {"nodes_per_round": 1}, {"nodes_per_round": 7}, {"pivots": 0}], ids=str
 )
 @always_folded
+@pytest.mark.slow
 def test_a_deep_ehi_tree_stays_exact_as_it_grows_and_empties(client, options, monkeypatch):
     monkeypatch.setattr("veilsearch.client.schemes.ehi.writer.PAGE_ENTRIES", 4)
     monkeypatch.setattr("veilsearch.client.schemes.ehi.writer.ROOT_ENTRIES", 4)

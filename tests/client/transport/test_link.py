@@ -58,6 +58,7 @@ def test_a_silent_link_is_an_error_and_then_heals(proxy, key, far):
         assert collection.query([0, 0])[0].id == "0"
 
 
+@pytest.mark.slow
 def test_a_slow_reply_is_not_a_silent_one(proxy, key, client):
     client.create_collection("wide", "l2", "brute").upsert(
         None, np.random.default_rng(0).normal(size=(600, 1000))

@@ -110,6 +110,7 @@ def test_compose_accepts_the_file(file):
     subprocess.run(command, env=os.environ | SECRETS, check=True)
 
 
+@pytest.mark.slow
 def test_a_container_for_each_service_runs_the_study(tmp_path, programs):
     with Compose("compose.yaml", tmp_path, programs, {"QUERIES": "1"}) as compose:
         compose.up()

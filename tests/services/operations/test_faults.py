@@ -14,6 +14,7 @@ from veilsearch.client import Client, Unavailable
 from veilsearch.services import Services
 
 
+@pytest.mark.slow
 def test_every_scheme_survives_a_fault_inside_a_write(tmp_path):
     kinds = [*dict.fromkeys(crashing.KILLS), *crashing.LINK_FAULTS]
     faults = list(islice(cycle(kinds), max(len(kinds), len(subjects.METRICS))))

@@ -140,6 +140,7 @@ def assert_clean(channel, path, bodies):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_malformed_requests(services, recorded, method):
     service, path, kind = METHODS[method]
     pids = services.pids
@@ -209,6 +210,7 @@ def tampered(draw, reply):
 
 @pytest.mark.parametrize("scheme", subjects.METRICS)
 @folded_and_logged
+@pytest.mark.slow
 def test_a_tampered_reply_gives_an_error_or_a_right_answer(tmp_path, key, monkeypatch, scheme):
     records, refused = {str(number): number for number in range(40)}, []
 
@@ -252,6 +254,7 @@ def test_a_tampered_reply_gives_an_error_or_a_right_answer(tmp_path, key, monkey
         assert client.collection(scheme, take_over=True).verify().records == 40
 
 
+@pytest.mark.slow
 def test_replies_that_are_noise_give_errors(key):
     replies, port = [], free_ports()
 

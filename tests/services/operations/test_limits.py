@@ -9,6 +9,7 @@ from testkit import straining, subjects
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it caps memory as Linux does")
+@pytest.mark.slow
 def test_each_limit_is_refused_under_a_memory_cap(services, tmp_path):
     pytest.importorskip("PIL")
     with ProcessPoolExecutor(1, subjects.processes()) as pool:

@@ -70,6 +70,7 @@ def test_when_no_replica_is_there_each_is_named(key):
         client.collections()
 
 
+@pytest.mark.slow
 def test_a_silent_replica_fails_no_query(services, proxy, key, client):
     client.create_collection("c", "l1").upsert(["a"], [[1]])
     with Client(f"{services.location},{proxy.address}", key, timeout_s=2) as both:
@@ -104,6 +105,7 @@ def test_a_rollback_is_seen_however_the_replicas_are_listed(key, tmp_path):
 
 
 @pytest.mark.parametrize("scheme", subjects.SHARED)
+@pytest.mark.slow
 def test_a_crowd_on_sqlite(services, tmp_path, scheme):
     assert crowding.run(services.location, tmp_path, scheme, writers=2, readers=4, writes_each=2)[0] == 4
 

@@ -47,6 +47,7 @@ def test_a_full_folder(new_site, start, kind):
     assert_refused_and_nothing_lost(writer, files_up_to(3 << 20), **{kind: UPLOADS[kind]})
 
 
+@pytest.mark.slow
 def test_a_full_bucket(scaled, start):
     writer = start(scaled.open(cache_bytes=0))
     assert_refused_and_nothing_lost(writer, files_up_to(3 << 20, scaled.s3.process.pid), **UPLOADS)

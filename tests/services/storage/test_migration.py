@@ -16,6 +16,7 @@ from veilsearch.services import backup
 from veilsearch.services.errors import CannotStore, Damaged
 from veilsearch.v1.chain import label_of
 
+pytestmark = pytest.mark.slow
 LIVE = made.RECORDS - made.DELETED
 
 

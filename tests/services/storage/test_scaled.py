@@ -59,6 +59,7 @@ def test_replicas_start_together_and_refuse_an_unknown_format(scaled, start):
         scaled.open()
 
 
+@pytest.mark.slow
 def test_two_databases_in_one_prefix_leave_each_other_alone(new_site, start):
     first, second = new_site("scaled"), new_site("scaled")
     second.objects = first.objects

@@ -32,6 +32,7 @@ def test_every_study_has_a_command_in_the_manual_and_a_test_here():
 
 
 @documented("lambda")
+@pytest.mark.slow
 def test_lambda_sweeps_a_link_of_the_users_own(command, tmp_path):
     samples.write_table(tmp_path / "DATA/temps/temps.csv.gz", samples.POINTS)
     out = study(command, "--rtt-ms 8 -k 5 --queries 4 --repeats 2", tmp_path)
@@ -45,6 +46,7 @@ def test_lambda_sweeps_a_link_of_the_users_own(command, tmp_path):
 
 
 @documented("compare")
+@pytest.mark.slow
 def test_compare_takes_every_scheme_for_vectors(command, tmp_path):
     samples.write_table(tmp_path / "DATA/temps/temps.csv.gz", samples.POINTS)
     out = study(command, "--metric l2 --profile lan --queries 3 --repeats 1", tmp_path)
@@ -53,6 +55,7 @@ def test_compare_takes_every_scheme_for_vectors(command, tmp_path):
 
 
 @documented("paper")
+@pytest.mark.slow
 def test_paper_counts_as_the_paper_does(command, tmp_path):
     samples.write_table(tmp_path / "DATA/temps/temps.csv.gz", samples.POINTS)
     out = study(command, "--sizes 600 --queries 5 --repeats 2", tmp_path)
@@ -72,6 +75,7 @@ def test_paper_counts_as_the_paper_does(command, tmp_path):
 
 
 @documented("images")
+@pytest.mark.slow
 def test_images_runs_every_part(command, tmp_path):
     samples.write_pictures(tmp_path / "DATA/corel1k")
     out = study(command, "--sizes 45,160 --points 3 --queries 15 --repeats 2 --profile lan", tmp_path)

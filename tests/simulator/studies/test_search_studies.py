@@ -34,6 +34,7 @@ def study(folder, arguments):
 
 
 @pytest.mark.parametrize("name", ["lambda", "compare"])
+@pytest.mark.slow
 def test_a_study_at_a_deployment_leaves_only_what_was_there(folder, services, client, name):
     client.create_collection("mine", "l1")
     at = f"--at {services.location} --key owner.key"
@@ -94,6 +95,7 @@ def test_compare_marks_leaky_schemes_and_keeps_them_off_a_deployment(
         ({"brute": 300, "ehi": 280, "mpt": 290, "fdh": 60}, 0.8, "brute"),
     ],
 )
+@pytest.mark.slow
 def test_a_scheme_that_shows_more_must_be_much_faster(times_ms, fdh_recall, chosen):
     runs = {
         name: [{"time (ms)": ms, "recall": fdh_recall if name == "fdh" else 1}]

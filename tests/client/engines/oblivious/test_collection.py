@@ -16,6 +16,7 @@ from veilsearch.client import AsyncClient, Client, InvalidInput, NotFound
 
 
 @pytest.mark.parametrize(("metric", "start"), [("l2", 480), ("cosine", 5900), ("dot", 5900)])
+@pytest.mark.slow
 def test_churn_across_growth_and_reopening(vault, key, rows, metric, start):
     chance, objects = random.Random(start), {str(n): row for n, row in enumerate(rows[:start])}
     tags = dict.fromkeys(objects, 0)

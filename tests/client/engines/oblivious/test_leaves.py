@@ -141,6 +141,7 @@ def test_accepting_leaves_a_free_collection_free(vault, key, rolled_back, elsewh
 
 
 @pytest.mark.parametrize("failing", range(3, 12))
+@pytest.mark.slow
 def test_an_accept_that_dies_in_any_round_leaves_no_old_leaf(
     vault, key, tap, rolled_back, state_dir, failing
 ):

@@ -27,6 +27,7 @@ def sql(vault, statement, *values):
 @pytest.mark.parametrize(
     "survives", [pytest.param(False, marks=pytest.mark.slow), True], ids=["crash", "error"]
 )
+@pytest.mark.slow
 def test_a_batch_that_fails_in_any_round_is_whole_or_absent(vault, key, tap, filled, rows, served, survives):
     client = Client(vault, key)
     wire, collection, stored = tap(client), filled(client), None

@@ -62,6 +62,7 @@ def before_commit(patch, action):
 
 
 @pytest.mark.parametrize("kind", LONG)
+@pytest.mark.slow
 def test_a_long_write_beside_busy_writers_builds_once(location, key, tmp_path, builds, kind):
     stop, written = threading.Event(), [[] for _ in range(8)]
 

@@ -36,6 +36,7 @@ class Announcer:
         self._lease, self._yields, self._revoking = lease, yields, revoking
         # A commit ends its lease, so those made here do not use the write's. Retries keep theirs.
         self._commit_lease = os.urandom(LEASE_BYTES)
+        self._has_turn = False  # whether the last of them lost, so that the service holds others back for it
         self._ended = threading.Event()
         self.lock = threading.Lock()  # no renewal is committed while it is held
         self.displaced = False  # as a renewal has found
@@ -44,6 +45,9 @@ class Announcer:
         """Wait for a head on which this write may be announced."""
         head = self._engine.head(self._meter)
         while (other := head.state.announced) and self._gives_way_to(other):
+            if self._has_turn:  # as when several clients find at once that the log is due
+                self._engine.slot.abandon(self._commit_lease)
+                self._has_turn = False
             if self._yields:
                 raise Displaced
             progress("waiting for another long write", 0, 1)
@@ -106,5 +110,6 @@ class Announcer:
         assert head.contents
         manifest = Manifest(write_id=self._commit_lease)
         head.contents.epoch.seal_state(manifest, replace(head.state, **changes))
+        self._has_turn = True
         self._engine.slot.commit(head.version, manifest, self._meter, retries=True)
-        self._commit_lease = os.urandom(LEASE_BYTES)
+        self._commit_lease, self._has_turn = os.urandom(LEASE_BYTES), False

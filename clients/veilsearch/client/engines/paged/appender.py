@@ -59,23 +59,26 @@ class Appender:
         self._engine = engine
         self._queue: list[_Write] = []
         self._committing = False
+        self._callers: set[int] = set()  # the threads that are in `submit`
         self._changed = threading.Condition()
 
     def submit(self, change: Change[T], lease: bytes, progress: Progress) -> T:
         """Whichever thread finds no commit under way makes the next one, for all the writes that wait."""
         head = self._engine.head(meter := Meter())
         write = _Write(change, lease, progress, bool(change.uploaded) or not head.state.layout)
-        if self._committing:  # so that its reads share no queue with the commits
-            with suppress(HeadChanged, VeilsearchError, TooLarge):
-                transaction = self._transaction(head, [write], meter)
-                self._planned(change, transaction, PagedReader(transaction))
-            self._engine.slot.driver.check_usable()
-        with self._changed:
-            self._queue.append(write)
+        self._callers.add(caller := threading.get_ident())
         try:
+            if len(self._callers) > 1:  # it reads now, beside the others, so that a shared commit need not
+                with suppress(HeadChanged, VeilsearchError, TooLarge):
+                    transaction = self._transaction(head, [write], meter)
+                    self._planned(change, transaction, PagedReader(transaction))
+                self._engine.slot.driver.check_usable()
+            with self._changed:
+                self._queue.append(write)
             while batch := self._next_batch(write):
                 self._lead(batch, write)
         finally:
+            self._callers.discard(caller)
             with self._changed, suppress(ValueError):
                 self._queue.remove(write)
         if write.error:
@@ -114,14 +117,18 @@ class Appender:
 
     def _commit(self, batch: list[_Write]) -> None:
         meter, give_up = Meter(), time.monotonic() + self._engine.slot.driver.timeout_s
+        sent = False
         for attempt in count():
             transaction = self._transaction(self._engine.head_to_follow(meter), batch, meter)
             try:
                 if self._draft(transaction, batch, first_attempt=not attempt):
+                    sent = True
                     transaction.commit(retries=not transaction.draft.rebuilt)
                 elif not attempt:  # its outcome is right only if the head is still the newest
                     transaction.fresh = False
                     transaction.confirm_fresh()
+                elif sent and not batch[0].change.uploaded:  # it lost, and has nothing left to commit
+                    self._engine.slot.abandon(transaction.lease)
                 return
             except HeadChanged:
                 if attempt >= MIN_ATTEMPTS and time.monotonic() > give_up:

@@ -111,7 +111,7 @@ class Sketch(Brute):
         return places
 
     def search(self, searches: Sequence[Nearest]) -> Steps[None]:
-        if self._root:
+        if self._root and 2 * self.snapshot.state.total >= FEWEST_RECORDS:  # the log may have deleted most
             searches = yield from search(self.snapshot, self._root, searches, self.options.recall)
         if searches:
             yield from super().search(searches)
