@@ -119,7 +119,8 @@ class BlockWriter:
 
     def _shares(self, cell: int, rows: Integers, pages: Integers) -> Iterable[tuple[int, Integers, Integers]]:
         """Deal a cell's new rows, and their pages, to its blocks that have room, and then to new ones."""
-        numbers = list(self._directory.blocks[cell])
+        # Those that are open come first, since they are rewritten anyway.
+        numbers = sorted(self._directory.blocks[cell], key=self._open.__contains__)
         while len(rows):
             if not numbers:
                 numbers.append(len(self._entries))
