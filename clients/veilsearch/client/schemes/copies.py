@@ -4,13 +4,12 @@ A key opens them as it does the records, so a copy must go in the write that rem
 """
 
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
 
 from veilsearch.client.inputs.arguments import QuerySpec
 from veilsearch.client.metrics import Batch
-from veilsearch.client.metrics.forms import Form, boxed
+from veilsearch.client.metrics.forms import Form
 from veilsearch.client.schemes.base import PagedScheme
 from veilsearch.client.schemes.nearest import Nearest
 from veilsearch.client.store.records import Records, Rows, Stored
@@ -34,8 +33,8 @@ def orphaned(scheme: PagedScheme, copies: Batch, old: Records, new: Records) -> 
     suspects = {content: row for row, content in enumerate(contents) if content in leaving}
     searches = yield from search_for(scheme, copies[list(suspects.values())], QuerySpec(None, radius=0.0))
     for search in searches:
-        staying = [hit.object for _, hit in search.best if hit.id not in removed]
-        leaving.difference_update(_contents(form, _batch(copies, staying)))
+        staying = Records.of([hit for _, hit in search.best if hit.id not in removed])
+        leaving.difference_update(_contents(form, staying.objects))
     return np.flatnonzero([content in leaving for content in contents])
 
 
@@ -60,7 +59,7 @@ def nearest_staying(scheme: PagedScheme, objects: Batch, old: Records) -> Steps[
             if staying := [hit for _, hit in search.best if hit.id not in removed]:
                 found[row] = staying[0]
         k *= WIDENING
-    return _batch(objects, [found[row].object for row in range(len(objects))])
+    return Records.of([found[row] for row in range(len(objects))]).objects
 
 
 def search_for(scheme: PagedScheme, objects: Batch, spec: QuerySpec) -> Steps[list[Nearest]]:
@@ -69,10 +68,6 @@ def search_for(scheme: PagedScheme, objects: Batch, spec: QuerySpec) -> Steps[li
     if searches:
         yield from scheme.search(searches)
     return searches
-
-
-def _batch(like: Batch, items: list[Any]) -> Batch:
-    return np.stack(items) if like.ndim > 1 and items else boxed(items)
 
 
 def _contents(form: Form, objects: Batch) -> list[Hashable]:

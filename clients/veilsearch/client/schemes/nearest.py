@@ -6,7 +6,7 @@ from veilsearch.client.inputs import json_values
 from veilsearch.client.inputs.arguments import QuerySpec
 from veilsearch.client.metrics import Batch, Matrix, Space
 from veilsearch.client.store.log import Log
-from veilsearch.client.store.records import Candidates, Rows, Stored
+from veilsearch.client.store.records import Candidates, Rows, Stored, Unpaged
 
 SORTED_WHOLE = 64  # so few distances are quicker to sort than to partition first
 SOLVED_AT_ONCE = 8  # costly distances, between two looks at γ
@@ -34,7 +34,7 @@ class Nearest:
     def offer_log(self) -> None:
         """Consider the log's own records. They come last, so that no scheme stops early for their sake."""
         log, self.log = self.log, NO_LOG
-        self.offer(log.candidates)
+        self.offer(Unpaged(log.records))
 
     def offer(self, decoded: Candidates) -> None:
         """Consider records that have not been offered before."""

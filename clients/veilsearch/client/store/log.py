@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from veilsearch.client.crypto.sealing import Kind
 from veilsearch.client.metrics.forms import Form
 from veilsearch.client.store.locations import PLACE, ROW_SHIFT, Locations
-from veilsearch.client.store.records import DecodedPages, Records, Rows, Stored, Unpaged, encode_pages
+from veilsearch.client.store.records import DecodedPages, Records, Rows, Stored, encode_pages
 from veilsearch.client.store.snapshot import Draft, Snapshot
 from veilsearch.client.store.state import LogRoot
 from veilsearch.client.store.steps import Steps
@@ -49,10 +49,6 @@ class Log:
     @cached_property
     def records(self) -> Records:
         return Records.of([stored for stored in self.changes.values() if stored])
-
-    @cached_property
-    def candidates(self) -> Unpaged:
-        return Unpaged(self.records)
 
     @cached_property
     def shadowed_places(self) -> Rows:
