@@ -88,8 +88,8 @@ def upsert_each(collection, ids, seed, characters):
 def upserts(bench):
     rows = bench.load("upserts", 100_000, 3000)
     ids = {
-        "new records": [f"new{n}" for n in range(UPSERTS)],
-        "replaced records": [f"r{n}" for n in np.random.default_rng(0).choice(len(rows), UPSERTS)],
+        "new records": [f"new{n}" for n in range(2 * UPSERTS)],
+        "replaced records": [f"r{n}" for n in np.random.default_rng(0).choice(len(rows), 2 * UPSERTS)],
     }
     peer = None
     if bench.peers:
@@ -108,11 +108,10 @@ def upserts(bench):
     def row(seed, case):
         with bench.client() as client:
             (collection := client.collection("upserts")).warm()
-            times, folding_s = upsert_each(collection, ids[case], seed * 10**6, 3000)
+            times, folding_s = upsert_each(collection, ids[case][:UPSERTS], seed * 10**6, 3000)
         with bench.counted("upserts") as (collection, moved):
             collection.warm()
-            others = [id.replace("new", "newer") for id in ids[case]]
-            wire = moved(lambda: upsert_each(collection, others, seed * 10**7, 3000))
+            wire = moved(lambda: upsert_each(collection, ids[case][UPSERTS:], seed * 10**7, 3000))
         ours = [1e3 * np.median(times), 1e3 * (times.sum() + folding_s) / UPSERTS]
         theirs = [peer[case]["median_ms"], peer[case]["mean_ms"]] if peer else [np.nan] * 2
         cells = (f"{a:.1f} / {b:.1f} = {a / b:.2f}" for a, b in zip(ours, theirs, strict=True))

@@ -37,7 +37,8 @@ from veilsearch.v1.limits import LEASE_BYTES
 T = TypeVar("T")
 
 # Every client downloads the log and every query ranks it, so it is folded when it passes any of these.
-FOLDED_BYTES, FOLDED_RECORDS, FOLDED_ENTRIES = 512 << 10, 1024, 256
+# At half the bytes, folds of large records rewrite a third more pages for each.
+FOLDED_BYTES, FOLDED_RECORDS, FOLDED_ENTRIES = 1 << 20, 1024, 256
 MIN_ATTEMPTS = 8  # a slow operation gets this many, even past the timeout
 PAUSED_POLL_S = 0.01
 FAILED_FOLD_S = 30.0  # before another is tried
