@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from testkit import backends
-from testkit.folding import fold_after_each_write
+from testkit.folding import fold_after_each_write, settle_after_each_write
 from veilsearch.client import Client, Key
 from veilsearch.services import Services
 from veilsearch.simulator import Link, Proxy
@@ -89,9 +89,11 @@ def eager_folds(monkeypatch):
 
 
 @pytest.fixture(params=["folded", "logged"])
-def log_mode(request):
+def log_mode(request, monkeypatch):
     if request.param == "folded":
         request.getfixturevalue("eager_folds")
+    else:
+        settle_after_each_write(monkeypatch)
     return request.param
 
 

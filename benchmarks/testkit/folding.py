@@ -16,14 +16,23 @@ def fold(collection):
 
 
 def fold_after_each_write(monkeypatch):
+    _after_each_write(monkeypatch, _fold)
+
+
+def settle_after_each_write(monkeypatch):
+    """Folds come when they are due, and how far one has got never depends on the machine's speed."""
+    _after_each_write(monkeypatch, PagedEngine.settle)
+
+
+def _after_each_write(monkeypatch, then):
     write = PagedEngine.write
 
-    def write_and_fold(engine, *given):
+    def write_and_then(engine, *given):
         result = write(engine, *given)
-        _fold(engine)
+        then(engine)
         return result
 
-    monkeypatch.setattr(PagedEngine, "write", write_and_fold)
+    monkeypatch.setattr(PagedEngine, "write", write_and_then)
 
 
 def _fold(engine):
