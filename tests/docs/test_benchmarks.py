@@ -19,6 +19,7 @@ TINY = {
     "embeddings_scale.py": ("300", "300"),
     "exact.py": ("--queries 2", "the same, float32"),
     "images.py": ("", "sift|least|the whole load, originals included|`emd-lsh`"),
+    "in_use.py": ("--scale 0.02 documents million", "median ms of a query"),
     "members.py": ("--members 2 --records 100 --repeats 3", "a writer"),
     "oblivious.py": ("--sets generated --records 300 --queries 2", "brute"),
     "operations.py": ("--sizes 200 --schemes ehi --repeats 1", "compact"),
@@ -28,7 +29,7 @@ TINY = {
     "storage.py": ("--records 300 --queries 3 --payloads 5 --large-mb 1 --report-only", "read it"),
     "streaming.py": ("--records 600", "rotate"),
 }
-PEERS = " --peers PEERS --postgres POSTGRES"  # which are installed apart
+PEERS = " --peers PEERS --postgres POSTGRES| --peers PYTHON"  # which are installed apart
 ON_BACKENDS = ("concurrency.py", "resources.py", "storage.py")
 
 pytestmark = pytest.mark.slow
@@ -51,7 +52,7 @@ def script_of(command):
 
 
 def run_tiny(command, folder):
-    script, *arguments = command.removeprefix(BENCHMARK).replace(PEERS, "").split()
+    script, *arguments = re.sub(PEERS, "", command.removeprefix(BENCHMARK)).split()
     return subprocess.run(
         [sys.executable, ROOT / "benchmarks" / script, *arguments, *TINY[script][0].split()],
         cwd=folder,

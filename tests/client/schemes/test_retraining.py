@@ -79,4 +79,4 @@ def test_recall_outlasts_many_small_changes(create, builds, scheme, change):
     print(f"{scheme} after {change}: {recall:.3f}")
     assert recall >= 0.88
     if scheme == "aspe":  # the recall scatters too much to show this alone
-        assert 2 <= len(builds) <= 6
+        assert 2 <= len(builds) <= 10  # of 17 at most; the keyed hash functions make their number vary
